@@ -1,0 +1,22 @@
+"""The operators around a paged KV cache, with one meaning on every device."""
+
+from npu_paged_ops.backends import use_backend
+from npu_paged_ops.ops.attention import paged_decode, paged_prefill
+from npu_paged_ops.ops.cache import paged_cache_load, paged_cache_store
+from npu_paged_ops.ops.merge import merge_attention
+from npu_paged_ops.ops.mla import mla_decode
+from npu_paged_ops.ops.rope import rope, rope_and_store
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "merge_attention",
+    "mla_decode",
+    "paged_cache_load",
+    "paged_cache_store",
+    "paged_decode",
+    "paged_prefill",
+    "rope",
+    "rope_and_store",
+    "use_backend",
+]

@@ -1,0 +1,1 @@
+"""Private. The reference backend: plain PyTorch that defines every operator. It runs on CUDA tensors too."""

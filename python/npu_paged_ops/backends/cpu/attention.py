@@ -1,0 +1,140 @@
+"""Attention by its definition: gather a sequence's keys, score them, take the softmax, weigh the values.
+
+Sequences are computed one at a time, in chunks that depend on that sequence alone, so every call is batch invariant.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from npu_paged_ops.ops.attention import AttentionCall
+
+_CHUNK = 1 << 20  # elements of keys, or of scores, in hand at once: about what a processor's cache holds
+_MIN_ROWS = 256  # fewer rows than this make a slow matrix product
+
+Reader = Callable[[int, int, int, slice], tuple[Tensor, Tensor]]  # (seq, start, stop, KV heads) -> K, V
+
+
+def gather(cache: Tensor, table_row: Tensor, start: int, stop: int, kv_heads: slice) -> Tensor:
+    """Tokens start..stop-1 of one sequence, as [tokens, KV heads, D]."""
+    page = cache.shape[1]
+    blocks = table_row[start // page : -(-stop // page)].long()
+    return cache[:, :, kv_heads].index_select(0, blocks).flatten(0, 1)[start % page :][: stop - start]
+
+
+def paged_attention(call: AttentionCall) -> None:
+    value_table = call.block_table if call.value_block_table is None else call.value_block_table
+
+    def read(seq: int, start: int, stop: int, kv_heads: slice) -> tuple[Tensor, Tensor]:
+        keys = gather(call.key_cache, call.block_table[seq], start, stop, kv_heads)
+        return keys, gather(call.value_cache, value_table[seq], start, stop, kv_heads)
+
+    attend(call, read)
+
+
+def attend(call: AttentionCall, read: Reader) -> None:
+    tokens, heads, d = call.query.shape
+    kv_heads = call.key_cache.shape[2]
+    if heads == 0:
+        return
+    lengths = call.context_lens.tolist()
+    offsets = list(range(tokens + 1)) if call.cu_seqlens_q is None else call.cu_seqlens_q.tolist()
+    dtype = _working_dtype(call.query.device)
+    _write_empty(call, slice(offsets[-1], tokens))
+
+    with torch.autocast(call.query.device.type, enabled=False):
+        for seq, (first_row, stop_row) in enumerate(itertools.pairwise(offsets)):
+            length = lengths[seq]
+            shift = length - stop_row  # row r of the queries is at position r + shift
+            blind = first_row if length and not call.causal else min(max(first_row, -shift), stop_row)
+            if blind > first_row:
+                _write_empty(call, slice(first_row, blind))
+            if blind == stop_row:
+                continue
+
+            oldest = _visible(call, blind + shift, length, length).start
+            head_step = min(max(_CHUNK // ((length - oldest) * max(d, stop_row - blind)), 1), kv_heads)
+            row_step = max(max(_CHUNK // (head_step * (length - oldest)), _MIN_ROWS) * kv_heads // heads, 1)
+            for head in range(0, kv_heads, head_step):
+                band = slice(head, min(head + head_step, kv_heads))
+                keys, values = (x.transpose(0, 1).to(dtype) for x in read(seq, oldest, length, band))
+                for row in range(blind, stop_row, row_step):
+                    rows = slice(row, min(row + row_step, stop_row))
+                    seen = _visible(call, rows.start + shift, rows.stop + shift, length)
+                    held = slice(seen.start - oldest, seen.stop - oldest)
+                    _attend_chunk(call, rows, shift, band, seen, keys[:, held], values[:, held])
+
+
+def _working_dtype(device: torch.device) -> torch.dtype:
+    """float32, unless a process-wide setting lets float32 products round to TF32 or bfloat16."""
+    library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return torch.float32 if library.matmul.fp32_precision in ("none", "ieee") else torch.float64
+
+
+def _visible(call: AttentionCall, first: int, stop: int, length: int) -> slice:
+    """The keys that any of the queries at positions first..stop-1 can see."""
+    return slice(0 if call.window is None else max(first - call.window + 1, 0), stop if call.causal else length)
+
+
+def _write_empty(call: AttentionCall, rows: slice) -> None:
+    call.out[rows] = 0
+    if call.lse is not None:
+        call.lse[rows] = -math.inf if call.sinks is None else call.sinks
+
+
+def _attend_chunk(call: AttentionCall, rows: slice, shift: int, band: slice, seen: slice, k: Tensor, v: Tensor) -> None:
+    """The queries `rows` on the KV heads `band` and the keys `seen`. k is [KV heads, keys, D], and v alike."""
+    group = call.query.shape[1] // call.key_cache.shape[2]
+    heads = slice(band.start * group, band.stop * group)
+
+    q = call.query[rows, heads].transpose(0, 1).to(k.dtype) * call.score_factor  # [heads, rows, D]
+    grouped = q.reshape(len(k), -1, q.shape[2])  # the heads that share a KV head make one matrix
+    if call.k_scale is not None:
+        grouped = grouped * _per_kv_head(call.k_scale, band)
+    scores = (grouped @ k.mT).view(*q.shape[:2], -1)  # [heads, rows, keys]
+    _adjust(call, scores, rows, shift, heads, seen)
+
+    out = scores.softmax(-1).view(*grouped.shape[:2], -1) @ v * call.value_factor
+    if call.v_scale is not None:
+        out *= _per_kv_head(call.v_scale, band)
+    out = out.view(*q.shape[:2], -1)
+
+    if call.lse is not None or call.sinks is not None or call.bias is not None:
+        lse = scores.logsumexp(-1, keepdim=True)
+        hidden = lse == -math.inf  # a bias can hide a whole row
+        if call.sinks is not None:  # a sink is one more key, whose value is 0
+            sinks = call.sinks[heads, None, None]
+            out *= torch.sigmoid(lse - sinks)
+            lse = torch.logaddexp(lse, sinks)
+        out.masked_fill_(hidden, 0)
+        if call.lse is not None:
+            call.lse[rows, heads] = lse[..., 0].T
+    call.out[rows, heads] = out.transpose(0, 1)
+
+
+def _per_kv_head(scale: Tensor, band: slice) -> Tensor:
+    return scale if scale.numel() == 1 else scale[band, None, None]
+
+
+def _adjust(call: AttentionCall, scores: Tensor, rows: slice, shift: int, heads: slice, seen: slice) -> None:
+    """Soft cap, ALiBi, bias and masks, in place."""
+
+    def distance(keys: slice) -> Tensor:  # i - j, as [rows, keys]
+        i = torch.arange(rows.start + shift, rows.stop + shift, device=scores.device)
+        return i[:, None] - torch.arange(keys.start, keys.stop, device=scores.device)
+
+    if call.softcap is not None:
+        scores.div_(call.softcap).tanh_().mul_(call.softcap)
+    if call.alibi_slopes is not None:
+        scores -= call.alibi_slopes[heads, None, None] * distance(seen).abs()
+    if call.bias is not None:
+        scores += call.bias.expand(-1, call.query.shape[1], -1)[rows, heads, seen].transpose(0, 1)
+
+    edge = min(rows.stop - rows.start - 1, scores.shape[2])  # only this many keys at either end are hidden from a row
+    if edge and call.causal:
+        scores[..., -edge:].masked_fill_(distance(slice(seen.stop - edge, seen.stop)) < 0, -math.inf)
+    if edge and call.window is not None:
+        scores[..., :edge].masked_fill_(distance(slice(seen.start, seen.start + edge)) >= call.window, -math.inf)

@@ -1,0 +1,1 @@
+"""Private. One file an operator: its public function, schema and checks."""

@@ -1,0 +1,150 @@
+"""Checks of shape, dtype, device and options. They read no data, so they serve fake tensors too."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT8 = torch.float8_e4m3fn
+DATA_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+STORED_DTYPES = (*DATA_DTYPES, torch.int8, FLOAT8)
+INDEX_DTYPES = (torch.int32, torch.int64, torch.uint32)
+MAX_HEAD_SIZE = 576
+
+
+def _either(options: Sequence[Any]) -> str:
+    names = [str(x).removeprefix("torch.") for x in options]
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} or {names[-1]}"
+
+
+def same_device(names: Sequence[str], tensors: Sequence[Any]) -> None:
+    device = tensors[0].device
+    for name, x in zip(names, tensors, strict=False):
+        if x is not None and x.device != device:
+            raise ValueError(f"{name} must be on the device of {names[0]}, {device}, got {x.device}")
+
+
+def choice(name: str, value: str, options: Sequence[str]) -> None:
+    if value not in options:
+        raise ValueError(f"{name} must be {_either([repr(x) for x in options])}, got {value!r}")
+
+
+def finite(name: str, value: float | None) -> None:
+    if value is not None and not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+
+
+def dtype(name: str, x: Tensor, options: Sequence[torch.dtype]) -> None:
+    if x.dtype not in options:
+        raise TypeError(f"{name} must be {_either(options)}, got {_either([x.dtype])}")
+
+
+def same_dtype(name: str, x: Tensor, other_name: str, other: Tensor, *, also: torch.dtype | None = None) -> None:
+    if x.dtype != other.dtype and x.dtype != also:
+        alternative = "" if also in (None, other.dtype) else f", or be {_either([also])}"
+        raise TypeError(
+            f"{name} must have the dtype of {other_name}, {_either([other.dtype])}{alternative}, "
+            f"got {_either([x.dtype])}"
+        )
+
+
+def rank(name: str, x: Tensor, axes: str) -> None:
+    """`axes` names them, as in "T, H, D"."""
+    if x.dim() != axes.count(",") + 1:
+        raise ValueError(f"{name} must have shape [{axes}], got {list(x.shape)}")
+
+
+def same_size(what: str, name: str, size: int, other_name: str, other_size: int) -> None:
+    if size != other_size:
+        raise ValueError(f"{name} must have the {what} of {other_name}, {other_size}, got {size}")
+
+
+def shape(name: str, x: Tensor, expected: Sequence[int], source: str) -> None:
+    if tuple(x.shape) != tuple(expected):
+        raise ValueError(f"{name} must have shape {list(expected)} to match {source}, got {list(x.shape)}")
+
+
+def data(name: str, x: Tensor, axes: str) -> None:
+    """A tensor that kernels read or write in runs along its last axis."""
+    rank(name, x, axes)
+    if x.stride(-1) != 1 and x.shape[-1] > 1 and x.numel() > 0:
+        raise ValueError(f"{name} must have a dense last axis, of stride 1, got strides {list(x.stride())}")
+
+
+def writable(name: str, x: Tensor) -> None:
+    for size, stride in zip(x.shape, x.stride(), strict=True):
+        if stride == 0 and size > 1 and x.numel() > 0:
+            raise ValueError(
+                f"{name} is written, so its elements must not share memory, got strides {list(x.stride())}"
+            )
+
+
+def index(name: str, x: Tensor, axes: str) -> None:
+    dtype(name, x, INDEX_DTYPES)
+    rank(name, x, axes)
+
+
+def cache(name: str, x: Tensor, kv_layout: str) -> tuple[int, int, int, int]:
+    """Returns N, P, Hk and the head size."""
+    choice("kv_layout", kv_layout, ("NHD", "HND"))
+    data(name, x, "N, P, Hk, D" if kv_layout == "NHD" else "N, Hk, P, D")
+    blocks, page, kv_heads, size = x.shape
+    if page < 1 or kv_heads < 1 or size < 1:
+        raise ValueError(f"{name} must have a page size, head count and head size of at least 1, got {list(x.shape)}")
+    return (blocks, page, kv_heads, size) if kv_layout == "NHD" else (blocks, kv_heads, page, size)
+
+
+def cache_pair(
+    key_cache: Tensor, value_cache: Tensor, kv_layout: str, *, one_table: bool = True
+) -> tuple[int, int, int]:
+    """Returns Hk, D and Dv."""
+    blocks, page, kv_heads, d = cache("key_cache", key_cache, kv_layout)
+    value_blocks, value_page, value_heads, dv = cache("value_cache", value_cache, kv_layout)
+    if one_table:
+        same_size("block count", "value_cache", value_blocks, "key_cache", blocks)
+    same_size("page size", "value_cache", value_page, "key_cache", page)
+    same_size("head count", "value_cache", value_heads, "key_cache", kv_heads)
+    return kv_heads, d, dv
+
+
+def scale(name: str, tensor: Tensor | None, number: float | None, kv_heads: int) -> None:
+    finite(name, number)
+    if tensor is None:
+        return
+    if number is not None:
+        raise ValueError(f"{name} must be a tensor or a number, got both")
+    dtype(name, tensor, (torch.float32,))
+    if tensor.dim() > 1 or (tensor.numel() != 1 and tensor.numel() != kv_heads):
+        raise ValueError(
+            f"{name} must hold 1 value, or one for each of the cache's {kv_heads} KV heads, got {list(tensor.shape)}"
+        )
+
+
+def sequences(
+    query_name: str, query: Tensor, block_table: Tensor, context_lens: Tensor, cu_seqlens_q: Tensor | None
+) -> None:
+    """Without `cu_seqlens_q`, every sequence has one query."""
+    index("block_table", block_table, "B, pages")
+    index("context_lens", context_lens, "B")
+    batch = block_table.shape[0]
+    same_size("batch size", "context_lens", context_lens.shape[0], "block_table", batch)
+    if cu_seqlens_q is None:
+        same_size("batch size", query_name, query.shape[0], "block_table", batch)
+    else:
+        index("cu_seqlens_q", cu_seqlens_q, "B + 1")
+        shape("cu_seqlens_q", cu_seqlens_q, (batch + 1,), "block_table and context_lens")
+
+
+def attention_outputs(
+    out: Tensor, lse: Tensor | None, query_name: str, query: Tensor, value_name: str, dv: int
+) -> None:
+    same_dtype("out", out, query_name, query)
+    shape("out", out, (*query.shape[:2], dv), f"{query_name} and {value_name}")
+    data("out", out, "T, H, Dv")
+    writable("out", out)
+    if lse is not None:
+        dtype("lse", lse, (torch.float32,))
+        shape("lse", lse, query.shape[:2], query_name)
+        writable("lse", lse)

@@ -1,0 +1,69 @@
+"""Checks of the values in index tensors. They run on the host, so on a device they sync."""
+
+import torch
+from torch import Tensor
+
+
+def on_host(x: Tensor) -> Tensor:
+    return x.cpu().to(torch.int64)
+
+
+def within(name: str, values: Tensor, low: int, high: int, reason: str, error: type[Exception] = ValueError) -> None:
+    """Both bounds are allowed."""
+    _refuse(name, values, (values < low) | (values > high), f"in {low}..{high} ({reason})", error)
+
+
+def _refuse(name: str, values: Tensor, bad: Tensor, expected: str, error: type[Exception]) -> None:
+    if bad.any():
+        where = bad.nonzero()[0].tolist()
+        raise error(f"{name}{where} must be {expected}, got {values[tuple(where)].item()}")
+
+
+def offsets(name: str, values: Tensor, rows: int, reason: str) -> Tensor:
+    """Returns the lengths between the offsets."""
+    within(name, values, 0, rows, reason)
+    _refuse(name, values, values.diff(prepend=values[:1]) < 0, "at least the offset before it", ValueError)
+    return values.diff()
+
+
+def capacity(name: str, stops: Tensor, table_name: str, table: Tensor, page: int) -> None:
+    within(name, stops, 0, table.shape[1] * page, f"a row of {table_name} holds {table.shape[1]} pages of {page}")
+
+
+def pages(name: str, table: Tensor, starts: Tensor, stops: Tensor, cache: Tensor) -> None:
+    """Only the entries that hold tokens starts[b]..stops[b]-1 are used. The others may hold anything."""
+    blocks, page = cache.shape[:2]
+    longest = int(stops.max()) if len(stops) else 0
+    ids = on_host(table)[:, : -(-longest // page)]
+    first_token = torch.arange(ids.shape[1], device="cpu") * page
+    used = (first_token < stops[:, None]) & (first_token + page > starts[:, None]) & (starts < stops)[:, None]
+    _refuse(name, ids, used & ((ids < 0) | (ids >= blocks)), f"one of the cache's {blocks} block ids", IndexError)
+
+
+def slots(slot_mapping: Tensor, cache: Tensor) -> None:
+    values, count = on_host(slot_mapping), cache.shape[0] * cache.shape[1]
+    _refuse("slot_mapping", values, values >= count, f"negative or one of the cache's {count} slots", IndexError)
+
+
+def contexts(
+    tables: dict[str, tuple[Tensor, Tensor]],
+    context_lens: Tensor,
+    cu_seqlens_q: Tensor | None,
+    tokens: int,
+    window: int | None = None,
+    bias: Tensor | None = None,
+) -> None:
+    """The lengths of an attention call, then the ids in each named (table, cache)."""
+    lengths = on_host(context_lens)
+    for name, (table, cache) in tables.items():
+        capacity("context_lens", lengths, name, table, cache.shape[1])
+    if bias is not None:
+        within("context_lens", lengths, 0, bias.shape[2], f"bias covers {bias.shape[2]} keys")
+    query_lens = torch.ones_like(lengths)
+    if cu_seqlens_q is not None:
+        starts = on_host(cu_seqlens_q)
+        _refuse("cu_seqlens_q", starts, starts[:1] != 0, "0", ValueError)
+        query_lens = offsets("cu_seqlens_q", starts, tokens, f"the queries have {tokens} rows")
+    oldest = torch.zeros_like(lengths) if window is None else (lengths - query_lens - window + 1).clamp(min=0)
+    for name, (table, cache) in tables.items():
+        pages(name, table, oldest, torch.where(query_lens > 0, lengths, 0), cache)

@@ -1,0 +1,221 @@
+"""Attention over a paged cache: `paged_prefill` and `paged_decode`, which share one operator."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_paged_ops.ops import _arguments, _checks, _values
+from npu_paged_ops.ops._arguments import Scale
+from npu_paged_ops.ops._operator import Operator
+
+
+def paged_prefill(
+    query: Tensor,  # [T, H, D]
+    key_cache: Tensor,  # [N, P, Hk, D]
+    value_cache: Tensor,  # [N, P, Hk, Dv]
+    block_table: Tensor,  # [B, pages]
+    context_lens: Tensor,  # [B]
+    cu_seqlens_q: Tensor,  # [B + 1]
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,  # float32 [H]
+    alibi_slopes: Tensor | None = None,  # float32 [H]
+    softcap: float | None = None,
+    bias: Tensor | None = None,  # [T, H or 1, >= longest context]
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    value_block_table: Tensor | None = None,  # [B, pages]
+    kv_layout: str = "NHD",
+    out: Tensor | None = None,  # [T, H, Dv]
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    """Attention of each sequence's last tokens over its cached ones. Returns `out`, or `(out, lse)`.
+
+    Rows `cu_seqlens_q[b]:cu_seqlens_q[b + 1]` of `query` are the last tokens of the `context_lens[b]` that sequence b
+    has in the cache, so causality is aligned bottom-right. For query position i and key position j:
+
+        s = scale * k_scale * q.k                    scale defaults to D ** -0.5
+        s = softcap * tanh(s / softcap)
+        s = s - alibi_slopes[h] * |i - j| + bias[t, h, j]
+        s = -inf unless i - window < j <= i          where `causal`
+        lse = log(sum_j exp(s) + exp(sinks[h]))      float32 [T, H]
+        out = v_scale * sum_j exp(s - lse) * v
+
+    A row that sees no key, or belongs to no sequence, gets 0 and an LSE of -inf, or of its sink. `k_scale` and
+    `v_scale` are floats, or float32 tensors of 1 or Hk values. `value_block_table` gives V its own pages. "HND" caches
+    are [N, Hk, P, D]. With `batch_invariant`, a sequence's bits do not depend on the rest of the batch.
+    """
+    _arguments.tensors({"cu_seqlens_q": cu_seqlens_q}, {})
+    return _attend(
+        query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, _arguments.flag("causal", causal),
+        scale, window, sinks, alibi_slopes, softcap, bias, k_scale, v_scale, value_block_table, kv_layout, out,
+        return_lse, batch_invariant,
+    )  # fmt: skip
+
+
+def paged_decode(
+    query: Tensor,  # [B, H, D]
+    key_cache: Tensor,  # [N, P, Hk, D]
+    value_cache: Tensor,  # [N, P, Hk, Dv]
+    block_table: Tensor,  # [B, pages]
+    context_lens: Tensor,  # [B]
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,  # float32 [H]
+    alibi_slopes: Tensor | None = None,  # float32 [H]
+    softcap: float | None = None,
+    bias: Tensor | None = None,  # [B, H or 1, >= longest context]
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    value_block_table: Tensor | None = None,  # [B, pages]
+    kv_layout: str = "NHD",
+    out: Tensor | None = None,  # [B, H, Dv]
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    """Attention of each sequence's last token over all `context_lens[b]` cached ones, itself included.
+
+    It means the same as `paged_prefill` with one query a sequence, and takes the options described there.
+    """
+    return _attend(
+        query, key_cache, value_cache, block_table, context_lens, None, True,
+        scale, window, sinks, alibi_slopes, softcap, bias, k_scale, v_scale, value_block_table, kv_layout, out,
+        return_lse, batch_invariant,
+    )  # fmt: skip
+
+
+def _attend(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor,
+    cu_seqlens_q: Tensor | None, causal: bool, scale: float | None, window: int | None, sinks: Tensor | None,
+    alibi_slopes: Tensor | None, softcap: float | None, bias: Tensor | None, k_scale: Scale, v_scale: Scale,
+    value_block_table: Tensor | None, kv_layout: str, out: Tensor | None, return_lse: bool, batch_invariant: bool,
+) -> Any:  # fmt: skip
+    _arguments.tensors(
+        {"query": query, "key_cache": key_cache, "value_cache": value_cache, "block_table": block_table,
+         "context_lens": context_lens},
+        {"sinks": sinks, "alibi_slopes": alibi_slopes, "bias": bias, "value_block_table": value_block_table,
+         "out": out},
+    )  # fmt: skip
+    k_tensor, k_number = _arguments.scale("k_scale", k_scale)
+    v_tensor, v_number = _arguments.scale("v_scale", v_scale)
+    if out is None:
+        out = query.new_empty((*query.shape[:2], *value_cache.shape[3:]))
+    else:
+        _arguments.pin_written_views(rows=(out,))
+    lse = query.new_empty(query.shape[:2], dtype=torch.float32) if _arguments.flag("return_lse", return_lse) else None
+    _OPERATOR(
+        query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, value_block_table, sinks, alibi_slopes,
+        bias, k_tensor, v_tensor, out, lse, k_number, v_number,
+        None if scale is None else _arguments.real("scale", scale),
+        None if window is None else _arguments.integer("window", window),
+        None if softcap is None else _arguments.real("softcap", softcap),
+        causal, _arguments.flag("batch_invariant", batch_invariant), _arguments.text("kv_layout", kv_layout),
+    )  # fmt: skip
+    return out if lse is None else (out, lse)
+
+
+class AttentionCall(NamedTuple):
+    query: Tensor
+    key_cache: Tensor
+    value_cache: Tensor
+    block_table: Tensor
+    context_lens: Tensor
+    cu_seqlens_q: Tensor | None  # None: one query a sequence
+    value_block_table: Tensor | None
+    sinks: Tensor | None
+    alibi_slopes: Tensor | None
+    bias: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    out: Tensor
+    lse: Tensor | None
+    k_scale_number: float | None
+    v_scale_number: float | None
+    scale: float | None
+    window: int | None
+    softcap: float | None
+    causal: bool
+    batch_invariant: bool
+    kv_layout: str
+
+    @property
+    def score_factor(self) -> float:
+        """All that multiplies q.k, apart from a tensor `k_scale`."""
+        scale = self.query.shape[2] ** -0.5 if self.scale is None else self.scale
+        return scale * (1.0 if self.k_scale_number is None else self.k_scale_number)
+
+    @property
+    def value_factor(self) -> float:
+        """All that multiplies the result, apart from a tensor `v_scale`."""
+        return 1.0 if self.v_scale_number is None else self.v_scale_number
+
+
+def _check(call: AttentionCall) -> None:
+    query = call.query
+    _checks.dtype("query", query, _checks.DATA_DTYPES)
+    _checks.data("query", query, "B, H, D" if call.cu_seqlens_q is None else "T, H, D")
+    _checks.same_dtype("key_cache", call.key_cache, "query", query, also=_checks.FLOAT8)
+    _checks.same_dtype("value_cache", call.value_cache, "query", query, also=_checks.FLOAT8)
+    one_table = call.value_block_table is None
+    kv_heads, d, dv = _checks.cache_pair(call.key_cache, call.value_cache, call.kv_layout, one_table=one_table)
+    _checks.same_size("head size", "query", query.shape[2], "key_cache", d)
+    for name, size in (("key_cache", d), ("value_cache", dv)):
+        if size > _checks.MAX_HEAD_SIZE:
+            raise ValueError(f"{name} must have a head size of at most {_checks.MAX_HEAD_SIZE}, got {size}")
+    if query.shape[1] % kv_heads != 0:
+        raise ValueError(f"query must have a multiple of key_cache's {kv_heads} heads, got {query.shape[1]}")
+
+    _checks.sequences("query", query, call.block_table, call.context_lens, call.cu_seqlens_q)
+    if call.value_block_table is not None:
+        _checks.index("value_block_table", call.value_block_table, "B, pages")
+        batch = call.block_table.shape[0]
+        _checks.same_size("batch size", "value_block_table", call.value_block_table.shape[0], "block_table", batch)
+    _check_options(call)
+    _checks.scale("k_scale", call.k_scale, call.k_scale_number, kv_heads)
+    _checks.scale("v_scale", call.v_scale, call.v_scale_number, kv_heads)
+    _checks.attention_outputs(call.out, call.lse, "query", query, "value_cache", dv)
+
+
+def _check_options(call: AttentionCall) -> None:
+    tokens, heads, _ = call.query.shape
+    _checks.finite("scale", call.scale)
+    _checks.finite("softcap", call.softcap)
+    if call.softcap is not None and call.softcap <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {call.softcap}")
+    if call.window is not None and call.window < 1:
+        raise ValueError(f"window must be at least 1, or None for no window, got {call.window}")
+    if call.window is not None and not call.causal:
+        raise ValueError(f"window needs causal=True, got window={call.window} with causal=False")
+    for name, per_head in (("sinks", call.sinks), ("alibi_slopes", call.alibi_slopes)):
+        if per_head is not None:
+            _checks.dtype(name, per_head, (torch.float32,))
+            _checks.shape(name, per_head, (heads,), "the heads of query")
+    if call.bias is not None:
+        _checks.same_dtype("bias", call.bias, "query", call.query, also=torch.float32)
+        _checks.data("bias", call.bias, "T, H or 1, keys")
+        _checks.same_size("row count", "bias", call.bias.shape[0], "query", tokens)
+        if call.bias.shape[1] != 1:
+            _checks.same_size("head count (or 1)", "bias", call.bias.shape[1], "query", heads)
+
+
+def _check_values(call: AttentionCall) -> None:
+    tables = {"block_table": (call.block_table, call.key_cache)}
+    if call.value_block_table is not None:
+        tables["value_block_table"] = (call.value_block_table, call.value_cache)
+    _values.contexts(tables, call.context_lens, call.cu_seqlens_q, len(call.query), call.window, call.bias)
+
+
+_OPERATOR = Operator(
+    "paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, "
+    "Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes, Tensor? bias, "
+    "Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, float? k_scale_number, float? v_scale_number, "
+    "float? scale, int? window, float? softcap, bool causal, bool batch_invariant, str kv_layout) -> ()",
+    AttentionCall,
+    _check,
+    _check_values,
+).overload

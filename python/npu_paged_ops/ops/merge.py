@@ -1,0 +1,55 @@
+"""Joins two partial attention results."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_paged_ops.ops import _arguments, _checks
+from npu_paged_ops.ops._operator import Operator
+
+
+def merge_attention(
+    out_a: Tensor,  # [T, H, Dv]
+    lse_a: Tensor,  # float32 [T, H]
+    out_b: Tensor,
+    lse_b: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` of attention over two disjoint sets of keys, from the result over each.
+
+    A part whose LSE is -inf is empty: its `out` is ignored. Two empty parts give 0 and -inf.
+    """
+    _arguments.tensors({"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}, {})
+    out, lse = out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
+    _OPERATOR(out_a, lse_a, out_b, lse_b, out, lse)
+    return out, lse
+
+
+class MergeCall(NamedTuple):
+    out_a: Tensor
+    lse_a: Tensor
+    out_b: Tensor
+    lse_b: Tensor
+    out: Tensor  # may be out_a or out_b
+    lse: Tensor  # may be lse_a or lse_b
+
+
+def _check(call: MergeCall) -> None:
+    out_a = call.out_a
+    _checks.dtype("out_a", out_a, _checks.DATA_DTYPES)
+    _checks.data("out_a", out_a, "T, H, Dv")
+    _checks.same_dtype("out_b", call.out_b, "out_a", out_a)
+    _checks.shape("out_b", call.out_b, out_a.shape, "out_a")
+    _checks.data("out_b", call.out_b, "T, H, Dv")
+    for name, lse in (("lse_a", call.lse_a), ("lse_b", call.lse_b)):
+        _checks.dtype(name, lse, (torch.float32,))
+        _checks.shape(name, lse, out_a.shape[:2], "out_a")
+    _checks.attention_outputs(call.out, call.lse, "out_a", out_a, "out_b", out_a.shape[2])
+
+
+_OPERATOR = Operator(
+    "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor(a!) out, Tensor(b!) lse) -> ()",
+    MergeCall,
+    _check,
+    None,
+).overload

@@ -1,0 +1,109 @@
+"""Multi-head latent attention with absorbed weights, as DeepSeek's models decode."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_paged_ops.ops import _arguments, _checks, _values
+from npu_paged_ops.ops._operator import Operator
+from npu_paged_ops.ops.attention import AttentionCall
+
+
+def mla_decode(
+    q_nope: Tensor,  # [T, H, R]
+    q_rope: Tensor,  # [T, H, E]
+    latent_cache: Tensor,  # [N, P, 1, R]
+    rope_cache: Tensor,  # [N, P, 1, E]
+    block_table: Tensor,  # [B, pages]
+    context_lens: Tensor,  # [B]
+    *,
+    scale: float,
+    cu_seqlens_q: Tensor | None = None,  # [B + 1]
+    out: Tensor | None = None,  # [T, H, R]
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    """Attention whose score is `scale * (q_nope.latent + q_rope.rope)` and whose value is the latent.
+
+    Each sequence has one query, or with `cu_seqlens_q` any number, which are its last tokens and causal. Returns
+    `out`, or `(out, lse)`. Empty rows, the LSE and `batch_invariant` are as in `paged_prefill`.
+    """
+    _arguments.tensors(
+        {"q_nope": q_nope, "q_rope": q_rope, "latent_cache": latent_cache, "rope_cache": rope_cache,
+         "block_table": block_table, "context_lens": context_lens},
+        {"cu_seqlens_q": cu_seqlens_q, "out": out},
+    )  # fmt: skip
+    if out is None:
+        out = q_nope.new_empty(q_nope.shape)
+    else:
+        _arguments.pin_written_views(rows=(out,))
+    lse = q_nope.new_empty(q_nope.shape[:2], dtype=torch.float32) if _arguments.flag("return_lse", return_lse) else None
+    _OPERATOR(
+        q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, cu_seqlens_q, out, lse,
+        _arguments.real("scale", scale), _arguments.flag("batch_invariant", batch_invariant),
+    )  # fmt: skip
+    return out if lse is None else (out, lse)
+
+
+class MlaCall(NamedTuple):
+    q_nope: Tensor
+    q_rope: Tensor
+    latent_cache: Tensor
+    rope_cache: Tensor
+    block_table: Tensor
+    context_lens: Tensor
+    cu_seqlens_q: Tensor | None  # None: one query a sequence
+    out: Tensor
+    lse: Tensor | None
+    scale: float
+    batch_invariant: bool
+
+    @property
+    def latent_attention(self) -> AttentionCall:
+        """The same attention, were there no rope part."""
+        return AttentionCall(
+            self.q_nope, self.latent_cache, self.latent_cache, self.block_table, self.context_lens, self.cu_seqlens_q,
+            value_block_table=None, sinks=None, alibi_slopes=None, bias=None, k_scale=None, v_scale=None, out=self.out,
+            lse=self.lse, k_scale_number=None, v_scale_number=None, scale=self.scale, window=None, softcap=None,
+            causal=True, batch_invariant=self.batch_invariant, kv_layout="NHD",
+        )  # fmt: skip
+
+
+def _check(call: MlaCall) -> None:
+    q_nope = call.q_nope
+    _checks.dtype("q_nope", q_nope, _checks.DATA_DTYPES)
+    for name in ("q_rope", "latent_cache", "rope_cache"):
+        _checks.same_dtype(name, getattr(call, name), "q_nope", q_nope)
+    _checks.data("q_nope", q_nope, "T, H, R")
+    _checks.data("q_rope", call.q_rope, "T, H, E")
+    blocks, page, kv_heads, latent = _checks.cache("latent_cache", call.latent_cache, "NHD")
+    rope = _checks.cache("rope_cache", call.rope_cache, "NHD")[3]
+    if kv_heads != 1:
+        raise ValueError(f"latent_cache must have shape [N, P, 1, R], got {list(call.latent_cache.shape)}")
+    _checks.shape("rope_cache", call.rope_cache, (blocks, page, 1, rope), "latent_cache")
+    _checks.same_size("head size", "q_nope", q_nope.shape[2], "latent_cache", latent)
+    _checks.shape("q_rope", call.q_rope, (*q_nope.shape[:2], rope), "q_nope and rope_cache")
+    if latent + rope > _checks.MAX_HEAD_SIZE:
+        raise ValueError(
+            f"latent_cache and rope_cache must have at most {_checks.MAX_HEAD_SIZE} channels together, "
+            f"got {latent} + {rope}"
+        )
+    _checks.sequences("q_nope", q_nope, call.block_table, call.context_lens, call.cu_seqlens_q)
+    _checks.finite("scale", call.scale)
+    _checks.attention_outputs(call.out, call.lse, "q_nope", q_nope, "latent_cache", latent)
+
+
+def _check_values(call: MlaCall) -> None:
+    tables = {"block_table": (call.block_table, call.latent_cache)}
+    _values.contexts(tables, call.context_lens, call.cu_seqlens_q, len(call.q_nope))
+
+
+_OPERATOR = Operator(
+    "mla_decode(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor block_table, "
+    "Tensor context_lens, Tensor? cu_seqlens_q, Tensor(a!) out, Tensor(b!)? lse, float scale, bool batch_invariant) "
+    "-> ()",
+    MlaCall,
+    _check,
+    _check_values,
+).overload

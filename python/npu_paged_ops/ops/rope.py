@@ -1,0 +1,165 @@
+"""Rotary position embedding, alone or fused with the cache store."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_paged_ops.ops import _arguments, _checks, _values
+from npu_paged_ops.ops._arguments import Scale
+from npu_paged_ops.ops._operator import Operator
+from npu_paged_ops.ops.cache import StoreCall, check_store
+
+
+def rope(
+    x: Tensor,  # [T, H, D]
+    positions: Tensor,  # [T]
+    cos: Tensor,  # [positions, R / 2]
+    sin: Tensor,  # [positions, R / 2]
+    *,
+    style: str = "neox",
+    out: Tensor | None = None,  # [T, H, D]
+) -> Tensor:
+    """Rotates the first R channels of every head by its token's row of `cos` and `sin`; the rest pass through.
+
+    A pair (a, b) becomes (a cos - b sin, b cos + a sin). "neox" pairs channels (i, i + R/2), "gptj" (2i, 2i + 1).
+    The tables are in the dtype of `x`, or float32. `out=x` works in place.
+    """
+    _arguments.tensors({"x": x, "positions": positions, "cos": cos, "sin": sin}, {"out": out})
+    if out is None:
+        out = x.new_empty(x.shape)
+    else:
+        _arguments.pin_written_views(rows=(out,))
+    _ROPE(x, positions, cos, sin, out, _arguments.text("style", style))
+    return out
+
+
+def rope_and_store(
+    query: Tensor,  # [T, H, D]
+    key: Tensor,  # [T, Hk, D]
+    value: Tensor | None,  # [T, Hk, Dv]
+    positions: Tensor,  # [T]
+    cos: Tensor,  # [positions, R / 2]
+    sin: Tensor,  # [positions, R / 2]
+    key_cache: Tensor,  # [N, P, Hk, D]
+    value_cache: Tensor | None,  # [N, P, Hk, Dv]
+    slot_mapping: Tensor,  # [T]
+    *,
+    style: str = "neox",
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    kv_layout: str = "NHD",
+) -> None:
+    """In one launch: rotates `query` in place, and stores the rotated `key`, and `value`. `key` is unchanged.
+
+    It means the same as `rope` on both, then `paged_cache_store`. A token with a negative slot still has its query
+    rotated.
+    """
+    _arguments.tensors(
+        {"query": query, "key": key, "positions": positions, "cos": cos, "sin": sin, "key_cache": key_cache,
+         "slot_mapping": slot_mapping},
+        {"value": value, "value_cache": value_cache},
+    )  # fmt: skip
+    k_tensor, k_number = _arguments.scale("k_scale", k_scale)
+    v_tensor, v_number = _arguments.scale("v_scale", v_scale)
+    _arguments.pin_written_views(caches=(key_cache, value_cache), rows=(query,))
+    _ROPE_AND_STORE(
+        query, key, value, positions, cos, sin, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, k_number,
+        v_number, _arguments.text("style", style), _arguments.text("kv_layout", kv_layout),
+    )  # fmt: skip
+
+
+class RopeCall(NamedTuple):
+    x: Tensor
+    positions: Tensor
+    cos: Tensor
+    sin: Tensor
+    out: Tensor  # may be x
+    style: str
+
+
+class RopeAndStoreCall(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor | None
+    positions: Tensor
+    cos: Tensor
+    sin: Tensor
+    key_cache: Tensor
+    value_cache: Tensor | None
+    slot_mapping: Tensor
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    k_scale_number: float | None
+    v_scale_number: float | None
+    style: str
+    kv_layout: str
+
+    @property
+    def store(self) -> StoreCall:
+        """The store, were the key not rotated."""
+        return StoreCall(*[getattr(self, name) for name in StoreCall._fields])
+
+
+def _check_rotation(name: str, x: Tensor, call: RopeCall | RopeAndStoreCall) -> None:
+    _checks.choice("style", call.style, ("neox", "gptj"))
+    _checks.dtype(name, x, _checks.DATA_DTYPES)
+    _checks.data(name, x, "T, H, D")
+    _checks.index("positions", call.positions, "T")
+    _checks.same_size("token count", "positions", call.positions.shape[0], name, x.shape[0])
+    _checks.same_dtype("cos", call.cos, name, x, also=torch.float32)
+    _checks.same_dtype("sin", call.sin, "cos", call.cos)
+    _checks.data("cos", call.cos, "positions, R / 2")
+    _checks.shape("sin", call.sin, call.cos.shape, "cos")
+    _checks.data("sin", call.sin, "positions, R / 2")
+    if 2 * call.cos.shape[1] > x.shape[2]:
+        raise ValueError(
+            f"cos and sin must have at most {x.shape[2] // 2} columns, half the head size of {name}, "
+            f"got {call.cos.shape[1]}"
+        )
+
+
+def _check_rope(call: RopeCall) -> None:
+    _check_rotation("x", call.x, call)
+    _checks.same_dtype("out", call.out, "x", call.x)
+    _checks.shape("out", call.out, call.x.shape, "x")
+    _checks.data("out", call.out, "T, H, D")
+    _checks.writable("out", call.out)
+
+
+def _check_rope_and_store(call: RopeAndStoreCall) -> None:
+    _check_rotation("query", call.query, call)
+    _checks.writable("query", call.query)
+    _checks.same_dtype("key", call.key, "query", call.query)
+    if call.value is not None:
+        _checks.same_dtype("value", call.value, "query", call.query)
+    check_store(call.store)
+    _checks.same_size("token count", "key", call.key.shape[0], "query", call.query.shape[0])
+    _checks.same_size("head size", "key", call.key.shape[2], "query", call.query.shape[2])
+
+
+def _check_positions(call: RopeCall | RopeAndStoreCall) -> None:
+    rows = len(call.cos)
+    _values.within("positions", _values.on_host(call.positions), 0, rows - 1, f"cos has {rows} rows", IndexError)
+
+
+def _check_positions_and_slots(call: RopeAndStoreCall) -> None:
+    _check_positions(call)
+    _values.slots(call.slot_mapping, call.key_cache)
+
+
+_ROPE = Operator(
+    "rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, Tensor(a!) out, str style) -> ()",
+    RopeCall,
+    _check_rope,
+    _check_positions,
+).overload
+
+_ROPE_AND_STORE = Operator(
+    "rope_and_store(Tensor(a!) query, Tensor key, Tensor? value, Tensor positions, Tensor cos, Tensor sin, "
+    "Tensor(b!) key_cache, Tensor(c!)? value_cache, Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale, "
+    "float? k_scale_number, float? v_scale_number, str style, str kv_layout) -> ()",
+    RopeAndStoreCall,
+    _check_rope_and_store,
+    _check_positions_and_slots,
+).overload
