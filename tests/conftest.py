@@ -1,0 +1,73 @@
+"""One suite for every backend. A test that takes `backend` runs on each; `-m NAME` selects one.
+
+A test is not generated for a backend that lacks a dtype among its parameters, or that `only` or `never` rules out.
+"""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from npu_paged_ops.testing import SupportedDevices
+from tests.backend import BACKENDS
+
+pytest.register_assert_rewrite("tests.oracle", "tests.cases")
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if HAS_TRITON and not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so it holds for the whole process
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    for line in (
+        "reference: runs the reference backend on CPU tensors",
+        "interpreter: runs the Triton kernels on CPU tensors, in Triton's interpreter",
+        "cuda: needs an NVIDIA GPU",
+        "ascend: needs an Ascend 910B",
+        "only(*backends): exists for these backends alone",
+        "never(*backends): exists for all backends but these",
+    ):
+        config.addinivalue_line("markers", line)
+
+
+def _applies(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    name = params.get("backend")
+    if not isinstance(name, str) or name not in BACKENDS:
+        return True
+    return (
+        all(name in mark.args for mark in item.iter_markers("only"))
+        and not any(name in mark.args for mark in item.iter_markers("never"))
+        and not any(isinstance(x, torch.dtype) and x in BACKENDS[name].lacks for x in params.values())
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items[:] = filter(_applies, items)
+
+
+def pytest_make_parametrize_id(val):
+    return str(val).removeprefix("torch.") if isinstance(val, torch.dtype) else None
+
+
+@pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in BACKENDS])
+def backend(request):
+    chosen = BACKENDS[request.param]
+    if chosen.name == "interpreter" and not (HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"):
+        pytest.skip("needs Triton and TRITON_INTERPRET=1")
+
+    @SupportedDevices([chosen.gate])
+    def gated():
+        return chosen
+
+    return gated()
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    torch.default_generator.manual_seed(0)
+    monkeypatch.delenv("NPU_PAGED_OPS_CHECK", raising=False)

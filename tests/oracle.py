@@ -1,0 +1,182 @@
+"""Every operator by its definition, in float64, and the error that each dtype may show against it.
+
+The functions take the public functions' arguments, change none of them, and share no code with any backend.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+ROUNDOFF = {torch.float32: 2.0**-24, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}
+FLOAT32_SLACK = 1e-5  # for float32 sums, and for exponentials of scores that carry float32's error
+
+
+class Attention(NamedTuple):
+    out: torch.Tensor  # [T, H, Dv]
+    lse: torch.Tensor  # [T, H]
+    mass: torch.Tensor  # [T, H, Dv]: the weighted sum of |v|, which bounds what rounding the weights can do
+
+
+def bits(x):
+    return x.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
+
+
+def _nhd(cache, kv_layout):
+    return cache if kv_layout == "NHD" else cache.transpose(1, 2)
+
+
+def _tokens(cache, table_row, start, stop):
+    """[stop - start, Hk, D], in the cache's dtype."""
+    j = torch.arange(start, stop, device=cache.device)
+    return bits(cache)[table_row.long()[j // cache.shape[1]], j % cache.shape[1]].view(cache.dtype)
+
+
+def _per_head(scale, heads, device):
+    """[heads, 1], from None, a number, or a tensor with one value for each group of heads."""
+    values = torch.as_tensor(1.0 if scale is None else scale, dtype=torch.float64, device=device).reshape(-1)
+    return values.repeat_interleave(heads // len(values))[:, None]
+
+
+def paged_prefill(
+    query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, *, causal=True, scale=None, window=None,
+    sinks=None, alibi_slopes=None, softcap=None, bias=None, k_scale=None, v_scale=None, value_block_table=None,
+    kv_layout="NHD", batch_invariant=False,
+):  # fmt: skip
+    key_cache, value_cache = _nhd(key_cache, kv_layout), _nhd(value_cache, kv_layout)
+    value_block_table = block_table if value_block_table is None else value_block_table
+    (tokens, heads, d), (kv_heads, dv), device = query.shape, value_cache.shape[2:], query.device
+    factor = (d**-0.5 if scale is None else scale) * _per_head(k_scale, heads, device)
+    sink = torch.full((heads,), -math.inf, device=device).double() if sinks is None else sinks.double()
+    both = torch.zeros(tokens, heads, 2 * dv, dtype=torch.float64, device=device)
+    lse = sink.repeat(tokens, 1)
+
+    offsets = cu_seqlens_q.tolist()
+    for b, length in enumerate(context_lens.tolist()):
+        rows, count = slice(offsets[b], offsets[b + 1]), offsets[b + 1] - offsets[b]
+        if count == 0 or length == 0:
+            continue
+        start = 0 if window is None else max(length - count - window + 1, 0)
+        k = _tokens(key_cache, block_table[b], start, length).double()
+        v = _tokens(value_cache, value_block_table[b], start, length).double()
+        i = torch.arange(length - count, length, device=device)[:, None, None]
+        j = torch.arange(start, length, device=device)
+
+        q = query[rows].double().unflatten(1, (kv_heads, -1))
+        s = torch.einsum("tkgd,jkd->tkgj", q, k).flatten(1, 2) * factor  # [queries, H, keys]
+        if softcap is not None:
+            s = softcap * torch.tanh(s / softcap)
+        if alibi_slopes is not None:
+            s = s - alibi_slopes.double()[:, None] * (i - j).abs()
+        if bias is not None:
+            s = s + bias[rows, :, start:length].double()
+        if causal:
+            s = s.masked_fill(j > i, -math.inf)
+        if window is not None:
+            s = s.masked_fill(i - j >= window, -math.inf)
+
+        top = torch.maximum(s.amax(-1), sink).nan_to_num(nan=math.nan, neginf=0.0)
+        weights = torch.exp(s - top[..., None])
+        total = weights.sum(-1) + torch.exp(sink - top)
+        weights = (weights / total.clamp(min=1e-300)[..., None]).unflatten(1, (kv_heads, -1))
+        both[rows] = torch.einsum("tkgj,jkd->tkgd", weights, torch.cat([v, v.abs()], -1)).flatten(1, 2)
+        lse[rows] = top + total.log()
+
+    both *= _per_head(v_scale, heads, device)
+    return Attention(both[..., :dv], lse, both[..., dv:].abs())
+
+
+def paged_decode(query, key_cache, value_cache, block_table, context_lens, **options):
+    one_each = torch.arange(len(query) + 1)
+    return paged_prefill(query, key_cache, value_cache, block_table, context_lens, one_each, **options)
+
+
+def mla_decode(q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, *, cu_seqlens_q=None, **options):
+    offsets = torch.arange(len(q_nope) + 1) if cu_seqlens_q is None else cu_seqlens_q
+    query, key_cache = torch.cat([q_nope, q_rope], -1), torch.cat([latent_cache, rope_cache], -1)
+    return paged_prefill(query, key_cache, latent_cache, block_table, context_lens, offsets, **options)
+
+
+def merge_attention(out_a, lse_a, out_b, lse_b):
+    lse = torch.logaddexp(lse_a.double(), lse_b.double())
+    a, b = (
+        torch.where(part_lse[..., None] == -math.inf, 0.0, out.double() * torch.exp(part_lse - lse)[..., None])
+        for out, part_lse in ((out_a, lse_a), (out_b, lse_b))
+    )
+    return Attention(a + b, lse, a.abs() + b.abs())
+
+
+def rope(x, positions, cos, sin, *, style="neox"):
+    """Each pair of channels is a complex number, multiplied by cos + i sin."""
+    half = cos.shape[1]
+    pairs = torch.arange(half, device=x.device)
+    real, imag = (pairs, pairs + half) if style == "neox" else (2 * pairs, 2 * pairs + 1)
+    out = x.double().clone()
+    turn = torch.complex(cos.double(), sin.double())[positions.long(), None]
+    turned = torch.complex(out[..., real], out[..., imag]) * turn
+    out[..., real], out[..., imag] = turned.real, turned.imag
+    return out
+
+
+def paged_cache_load(key_cache, value_cache, block_table, context_lens, *, seq_starts=None, kv_layout="NHD"):
+    """The packed tokens, in the caches' dtypes."""
+    starts = [0] * len(block_table) if seq_starts is None else seq_starts.tolist()
+    spans = list(zip(block_table, starts, context_lens.tolist(), strict=True))
+
+    def packed(cache):
+        parts = [bits(_tokens(cache, row, start, start + length)) for row, start, length in spans]
+        return torch.cat([bits(cache).new_empty(0, *cache.shape[2:]), *parts]).view(cache.dtype)
+
+    return packed(_nhd(key_cache, kv_layout)), packed(_nhd(value_cache, kv_layout))
+
+
+def stored(rows, cache, slot_mapping, *, scale=None, kv_layout="NHD"):
+    """One cache after a store: its exact bits where the store only copies, else unrounded float64."""
+    if scale is None and rows.dtype == cache.dtype:
+        rows, after = bits(rows), bits(cache).clone()
+    else:
+        rows, after = rows.double() / _per_head(scale, rows.shape[1], rows.device), cache.double().clone()
+        if cache.dtype == torch.float8_e4m3fn:
+            rows = rows.clamp(-448, 448)
+    pages = _nhd(after, kv_layout)
+    for row, slot in zip(rows, slot_mapping.tolist(), strict=True):
+        if slot >= 0:
+            pages[divmod(slot, pages.shape[1])] = row
+    return after if after.is_floating_point() else after.view(cache.dtype)
+
+
+def assert_within(actual, expected, allowed, name="result"):
+    """Infinities and NaNs must match exactly."""
+    assert actual.shape == expected.shape, f"{name} has shape {actual.shape}, expected {expected.shape}"
+    actual = actual.to(expected.device).double()
+    close = ((actual - expected).abs() <= allowed) & expected.isfinite()
+    bad = ~(close | (actual == expected) | (actual.isnan() & expected.isnan()))
+    if bad.any():
+        at = tuple(bad.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{name}{list(at)} is {actual[at].item()}, expected {expected[at].item()}; "
+            f"{int(bad.sum())} of {bad.numel()} elements are wrong"
+        )
+
+
+def assert_attention(result, expected):
+    """`result` is `out` or `(out, lse)`. A kernel may round its weights, and its output, to the data's dtype."""
+    out, lse = result if isinstance(result, tuple) else (result, None)
+    rounding = ROUNDOFF[out.dtype] * (expected.out.abs() + expected.mass)
+    slack = FLOAT32_SLACK * (1 + expected.out.abs()) * (expected.mass > 0)  # an empty row is exactly 0
+    assert_within(out, expected.out, rounding + slack, "out")
+    if lse is not None:
+        assert lse.dtype == torch.float32
+        assert_within(lse, expected.lse, 2 * FLOAT32_SLACK + 1e-6 * expected.lse.abs(), "lse")
+
+
+def assert_rounded(actual, expected, name="result"):
+    """`actual` is `expected` after a little float32 arithmetic on numbers near 1, and one rounding to its dtype."""
+    info = torch.finfo(actual.dtype)
+    half_step = info.eps / 2 * torch.exp2(expected.abs().clamp(min=info.smallest_normal).log2().floor())
+    assert_within(actual, expected, half_step + 1e-6 * (1 + expected.abs()), name)
+
+
+def assert_same_bits(actual, expected, name="result"):
+    assert actual.dtype == expected.dtype, f"{name} is {actual.dtype}, expected {expected.dtype}"
+    assert_within(bits(actual), bits(expected).double(), 0, f"bits of {name}")
