@@ -1,0 +1,117 @@
+"""Attention for one query a sequence, balanced over the GPU whatever the lengths are.
+
+The visible keys of all sequences are cut into tiles and laid end to end. For each KV head, `n.shares` programs take an
+equal share of that line. Each finds its share from a prefix sum of the lengths, so there is no plan step, and a captured
+graph stays right when they change.
+
+A sequence inside one share is written straight to the output. One that crosses shares leaves a piece in each, which
+`join_shares` joins. So the scratch does not grow with the batch.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+from npu_paged_ops.backends.cuda._common import begin
+from npu_paged_ops.backends.cuda._results import join_pieces, write_pieces, write_rows
+from npu_paged_ops.backends.cuda._softmax import Keys, Rows, attend, context_length
+
+SCAN = tl.constexpr(128)  # lengths in a step of the prefix sum; fixed, so that no batch size recompiles
+
+
+@triton.jit
+def _oldest(n: tl.tuple, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.maximum(length - n.window, 0) if C.windowed else length * 0
+
+
+@triton.jit
+def _tile_count(n: tl.tuple, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """An empty sequence counts as one tile, so that some program writes its zeros."""
+    return tl.maximum(tl.cdiv(length - _oldest(n, length, C), C.tile), 1) + C.seq_cost
+
+
+@triton.jit
+def _share_size(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    total = tl.zeros([SCAN], tl.int32)
+    for base in range(0, n.batch, SCAN):
+        seqs = base + tl.arange(0, SCAN)
+        total += tl.where(seqs < n.batch, _tile_count(n, context_length(t, s, n, seqs), C), 0)
+    return tl.cdiv(tl.sum(total), n.shares)
+
+
+@triton.jit
+def _seek(
+    t: tl.tuple, s: tl.tuple, n: tl.tuple, seq_limit: tl.tensor, tile_limit: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """Sequence `seq_limit` or the one that holds tile `tile_limit`, whichever comes sooner, and its first tile."""
+    seq, first, base = tl.cast(0, tl.int32), tl.cast(0, tl.int32), 0
+    while (seq == base) & (base < seq_limit):
+        seqs = base + tl.arange(0, SCAN)
+        tiles = _tile_count(n, context_length(t, s, n, seqs), C)
+        passed = (first + tl.cumsum(tiles, 0) <= tile_limit) & (seqs < seq_limit)
+        sums = tl.sum(tl.where(passed, (tiles.to(tl.int64) << 32) + 1, 0))  # two sums for one meeting of the warps
+        seq += sums.to(tl.int32)
+        first += (sums >> 32).to(tl.int32)
+        base += SCAN
+    return seq, first
+
+
+@triton.jit
+def _first_piece(n: tl.tuple, head: tl.tensor, first_share: tl.tensor) -> tl.tensor:
+    """Only one split sequence begins in a share, and k pieces take k - 1 boundaries, so 2 slots a share are enough."""
+    return (head * n.shares + first_share) * 2
+
+
+@triton.jit
+def attend_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+    begin(C)
+    BANDS: tl.constexpr = (C.group + C.rows - 1) // C.rows  # a KV head's queries may fill several tiles
+    unit, share = tl.program_id(0) % (C.kv_heads * BANDS), tl.program_id(0) // (C.kv_heads * BANDS)
+    kv_head, members = unit // BANDS, unit % BANDS * C.rows + tl.arange(0, C.rows)
+    heads, exists = kv_head * C.group + members, members < C.group
+
+    size = _share_size(t, s, n, C)
+    share_start, share_stop = share * size, (share + 1) * size
+    seq, first = _seek(t, s, n, n.batch, share_start, C)
+    while (first < share_stop) & (seq < n.batch):
+        length = context_length(t, s, n, seq)
+        tiles, oldest = _tile_count(n, length, C), _oldest(n, length, C)
+        start = oldest + tl.maximum(share_start - first, 0) * C.tile
+        stop = tl.minimum(oldest + tl.minimum(share_stop - first, tiles) * C.tile, length)
+
+        zeros = tl.zeros([C.rows], tl.int32)
+        rows = Rows(seq, kv_head, seq + zeros, heads, length - 1 + zeros, exists)
+        partial = attend(t, s, n, rows, Keys(start, start, stop, start, stop), C)
+        if (first >= share_start) & (first + tiles <= share_stop):
+            write_rows(t, s, n, rows, partial, C)
+        else:
+            first_share = first // size
+            write_pieces(t, n, _first_piece(n, heads, first_share) + share - first_share, exists, partial, C)
+        first += tiles
+        seq += 1
+
+
+@triton.jit
+def join_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+    """One program for each candidate, head and lane. The candidates are the sequences or the boundaries between
+    shares, whichever are fewer.
+
+    It may read the lengths before it waits, since `attend_shares` lets it launch only after its own wait. It lets no
+    kernel launch early: a grid launched while these programs hold registers lands unevenly on the SMs.
+    """
+    HEADS: tl.constexpr = C.kv_heads * C.group
+    program = tl.program_id(0)
+    lane, head, candidate = program % n.lanes, program // n.lanes % HEADS, program // n.lanes // HEADS
+    by_seq = n.batch < n.shares
+    size = _share_size(t, s, n, C)
+    seq_limit, tile_limit = tl.where(by_seq, candidate, n.batch), tl.where(by_seq, n.shares, candidate + 1) * size
+    seq, first = _seek(t, s, n, seq_limit, tile_limit, C)
+    first_share = first // size
+    count = (first + _tile_count(n, context_length(t, s, n, seq), C) - 1) // size - first_share + 1
+    has_work = (seq < n.batch) & (count > 1) & (by_seq | (first_share == candidate))
+    if C.dependent_launch:
+        # Idle programs leave at once. One always waits, so that this kernel cannot end before `attend_shares` does.
+        if has_work | (program == 0):
+            gdc_wait()
+    if has_work:
+        join_pieces(t, s, n, seq, head, _first_piece(n, head, first_share), count, lane, C)

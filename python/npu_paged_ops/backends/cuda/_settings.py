@@ -1,0 +1,119 @@
+"""Launch settings for attention, as pure functions of the model's shapes and the GPU.
+
+Nothing that reaches compiled code depends on the batch or the table's width, so serving never recompiles.
+"""
+
+from typing import NamedTuple
+
+from npu_paged_ops.backends.cuda._gpu import Gpu
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_2_above(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def power_of_2_below(n: int) -> int:
+    return 1 << max(n.bit_length() - 1, 0)
+
+
+class Shape(NamedTuple):
+    group: int  # query heads a KV head
+    key_width: int  # channels as the kernel pads them
+    value_width: int
+    itemsize: int  # of the queries
+    token_bytes: int  # of one token's K and V in one head, padded
+    one_query: bool
+    window: int | None
+
+
+class Settings(NamedTuple):
+    rows: int  # queries in a program
+    tile: int  # keys in a step
+    stages: int
+    warps: int
+    per_sm: int  # programs that an SM should hold at once
+    by_shares: bool  # which of the two schedules
+    seq_cost: int = 0
+    peeled: bool = False
+
+    def smaller(self) -> "Settings | None":
+        """The next best, should the compiler want more shared memory than `choose` reckoned."""
+        if self.stages > 2:
+            return self._replace(stages=self.stages - 1)
+        if self.tile > 16 and self.tile >= self.rows:
+            return self._replace(tile=self.tile // 2)
+        if self.rows > 16:
+            return self._replace(rows=self.rows // 2, warps=4)
+        return self._replace(stages=1) if self.stages > 1 else None
+
+
+def choose(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
+    settings = (
+        _for_decode(shape, gpu, batch_invariant) if shape.one_query else _for_prefill(shape, gpu, batch_invariant)
+    )
+    while _shared_bytes(shape, settings, gpu) > gpu.shared_bytes and (smaller := settings.smaller()):
+        settings = smaller
+    return settings
+
+
+def _most_rows(shape: Shape) -> int:
+    """The accumulator must leave half of the registers. float32 has no tensor cores to feed, and unrolls its tiles."""
+    if shape.itemsize == 4:
+        return 32 if max(shape.key_width, shape.value_width) <= 128 else 16
+    return min(power_of_2_below(32768 // shape.value_width), power_of_2_below(40960 // shape.key_width), 128)
+
+
+def _for_decode(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
+    rows = min(max(power_of_2_above(shape.group), 16), _most_rows(shape), 64)
+    # Two programs an SM, so that one streams while the other changes sequence; tiles of up to 32 KiB, two in flight.
+    tile, warps, per_sm = min(max(power_of_2_below(32768 // shape.token_bytes), 16), 128), 4, 2
+    if shape.itemsize == 4:
+        tile = min(tile, 32)
+    elif shape.value_width > 256 and gpu.shared_bytes > 192 << 10:
+        # So wide a head would get tiles too short to occupy the warps. One program takes the whole SM instead.
+        tile, warps, per_sm = 64, 8, 1
+    if shape.window is not None and shape.window <= 256:
+        # Too short to repay a prefix sum and a join. Small tiles keep more programs resident.
+        return Settings(rows, min(tile, 32), 3, warps, per_sm, by_shares=False)
+    return Settings(rows, tile, 3, warps, per_sm, by_shares=not batch_invariant)
+
+
+def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
+    rows = _most_rows(shape)
+    if shape.itemsize == 4:
+        return Settings(rows, rows, 2, 4, per_sm=2, by_shares=False)
+    tile = 128 if shape.token_bytes <= 512 and gpu.capability == 90 else 64
+    # Invariance needs one loop: two could be compiled to round differently, and which a tile meets depends on its rows.
+    return Settings(rows, tile, 3, 8 if rows >= 64 else 4, per_sm=1, by_shares=False, peeled=not batch_invariant)
+
+
+def _shared_bytes(shape: Shape, settings: Settings, gpu: Gpu) -> int:
+    """Hopper's wide products read their tile from shared memory, so it keeps a stage that older ones free."""
+    in_place = gpu.capability >= 90 and settings.rows >= 64
+    buffers = max(settings.stages - (0 if in_place else 1), 1)
+    return buffers * settings.tile * shape.token_bytes + settings.rows * shape.key_width * shape.itemsize
+
+
+def share_count(units: int, batch: int, settings: Settings, gpu: Gpu) -> int:
+    """Shares of the line of tiles for each of `units` KV heads or bands of one: as many as are resident at once."""
+    return max(settings.per_sm * gpu.sms // units, 2)
+
+
+def split_count(programs: int, settings: Settings, gpu: Gpu) -> int:
+    """The most pieces of a tile's keys, where the tiles alone would be `programs`: as many as fill the GPU."""
+    return max(settings.per_sm * gpu.sms // max(programs, 1), 1)
+
+
+def row_tile(size: int, itemsize: int, tile_bytes: int = 4096) -> tuple[int, int]:
+    """Rows and channels that an elementwise program takes at once: two 16-byte accesses for each of 128 threads."""
+    width = min(power_of_2_above(size), 1024)
+    return min(max(tile_bytes // (width * itemsize), 1), 128), width
+
+
+def load_chunk(rows: int, tile_rows: int, scan_steps: int, gpu: Gpu) -> int:
+    """Rows for one program of a load. Each scans the lengths first, which takes some tiles a step to repay."""
+    return tile_rows * max(min(cdiv(rows, 16 * gpu.sms * tile_rows), 4 * scan_steps), 1)

@@ -1,0 +1,203 @@
+"""Plans prefill, decode and MLA. `_softmax` has the loop; `_by_shares` and `_by_tiles` divide the work."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from npu_paged_ops.backends.cuda import _settings
+from npu_paged_ops.backends.cuda._by_shares import attend_shares, join_shares
+from npu_paged_ops.backends.cuda._by_tiles import attend_tiles, join_tiles
+from npu_paged_ops.backends.cuda._plan import Plan, SharedMemoryExceeded, same_names
+from npu_paged_ops.backends.cuda._settings import Settings, cdiv, power_of_2_above, power_of_2_below
+from npu_paged_ops.ops.attention import AttentionCall
+
+DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "out")
+OTHERS = (
+    "block_table", "value_block_table", "context_lens", "cu_seqlens_q", "sinks", "alibi_slopes", "bias", "k_scale",
+    "v_scale", "lse",
+)  # fmt: skip
+
+_MAX_CONTEXT = 1 << 30  # so that positions, with a tile or a window added, stay within int32
+_INVARIANT_SPLITS = 32  # enough to fill a GPU with one long sequence of 8 KV heads
+_LEAST_PIECE = 512  # keys; writing and joining a shorter piece costs more than it saves
+
+
+@dataclass(frozen=True)
+class _Part:
+    start: int
+    width: int  # a power of two
+    stop: int  # the head's size, which start + width may pass
+
+
+@dataclass(frozen=True)
+class _Parts:
+    each: tuple[_Part, ...]
+    count: int
+    width: int
+
+
+@functools.cache
+def _parts(size: int) -> _Parts:
+    """At most two, each as wide as a tensor core needs."""
+    first = max(power_of_2_below(size), 16)
+    second = max(power_of_2_above(size - first), 16) if size > first else 0
+    widths = (2 * first, 0) if second == first else (first if size else 0, second)
+    each = tuple(_Part(start, width, size) for start, width in zip((0, first), widths, strict=True) if width)
+    return _Parts(each, len(each), sum(widths))
+
+
+@dataclass(frozen=True)
+class _Constants:
+    kv_heads: int
+    group: int
+    page: int
+    key: _Parts
+    rope: _Parts
+    value_parts: _Parts
+    dv: int
+    dv_padded: int
+    one_query: bool
+    causal: bool
+    windowed: bool
+    capped: bool
+    aligned: bool  # tiles start at multiples of their size
+    folded: bool  # the scores need only a positive factor
+    peeled: bool  # tiles that need no mask have a loop of their own
+    late_sum: bool
+    rows: int
+    tile: int
+    stages: int
+    seq_cost: int
+    least_steps: int  # in a piece of `attend_tiles`
+    join_depth: int  # pieces in a step of a join
+    dependent_launch: bool
+
+
+def paged_attention(call: AttentionCall) -> Plan:
+    return plan_attention(call, call, {**same_names(*DATA), "q_rope": None, "rope_cache": None}, same_names(*OTHERS))
+
+
+def plan_attention(
+    source: Any, call: AttentionCall, data: Mapping[str, str | None], others: Mapping[str, str | None], rope: int = 0
+) -> Plan:
+    """`source` is the operator's own call, which `data` and `others` name the fields of. `rope` is MLA's E."""
+    plan = Plan(source, data, others)
+    plan.gpu.require_float8("key_cache", call.key_cache)
+    plan.gpu.require_float8("value_cache", call.value_cache)
+    key_width, value_width = _parts(call.query.shape[2]).width + _parts(rope).width, _parts(call.out.shape[2]).width
+    shape = _settings.Shape(
+        group=max(call.query.shape[1] // call.key_cache.shape[2], 1),
+        key_width=key_width,
+        value_width=value_width,
+        itemsize=call.query.itemsize,
+        token_bytes=key_width * call.key_cache.itemsize + (0 if rope else value_width * call.value_cache.itemsize),
+        one_query=call.cu_seqlens_q is None,
+        window=call.window,
+    )
+    settings = _settings.choose(shape, plan.gpu, call.batch_invariant)
+    while call.query.shape[1]:
+        try:
+            schedule = _add_shares if settings.by_shares else _add_tiles
+            schedule(plan, call, settings, _constants(plan, call, shape, settings, rope), _numbers(call))
+            break
+        except SharedMemoryExceeded:
+            smaller = settings.smaller()
+            if smaller is None:
+                raise
+            settings = smaller
+    return plan
+
+
+def _constants(plan: Plan, call: AttentionCall, shape: _settings.Shape, settings: Settings, rope: int) -> _Constants:
+    _, page, kv_heads, dv = call.value_cache.shape
+    plain = call.softcap is None and call.alibi_slopes is None and call.bias is None and call.k_scale is None
+    return _Constants(
+        kv_heads=kv_heads,
+        group=shape.group,
+        page=page,
+        key=_parts(call.query.shape[2]),
+        rope=_parts(rope),
+        value_parts=_parts(dv),
+        dv=dv,
+        dv_padded=power_of_2_above(dv),
+        one_query=shape.one_query,
+        causal=call.causal,
+        windowed=call.window is not None,
+        capped=call.softcap is not None,
+        aligned=not (shape.one_query and call.window is not None),
+        folded=plain and settings.rows >= 64 and call.score_factor > 1e-9,
+        peeled=settings.peeled,
+        late_sum=settings.rows < 64,
+        rows=settings.rows,
+        tile=settings.tile,
+        stages=settings.stages,
+        seq_cost=settings.seq_cost,
+        least_steps=cdiv(_LEAST_PIECE, settings.tile),
+        join_depth=64 if settings.by_shares and settings.per_sm * plan.gpu.sms > 128 * kv_heads else 32,
+        dependent_launch=plan.gpu.dependent_launch,
+    )
+
+
+def _numbers(call: AttentionCall) -> dict[str, Any]:
+    key_blocks, page = call.key_cache.shape[:2]
+    value_blocks = call.value_cache.shape[0]
+    limits = [_MAX_CONTEXT if key_blocks and value_blocks else 0]
+    limits += [table.shape[1] * page for table in (call.block_table, call.value_block_table) if table is not None]
+    limits += [] if call.bias is None else [call.bias.shape[2]]
+    return {
+        "batch": call.block_table.shape[0],
+        "tokens": call.query.shape[0],
+        "query_rows": call.query.shape[0] * call.query.shape[1],
+        "capacity": min(limits),
+        "last_key_block": max(key_blocks - 1, 0),
+        "last_value_block": max(value_blocks - 1, 0),
+        "window": min(call.window or 0, _MAX_CONTEXT),
+        "score_factor": call.score_factor,
+        "value_factor": call.value_factor,
+        "softcap": call.softcap or 0.0,
+    }
+
+
+def _lanes(plan: Plan, rows: int, c: _Constants) -> int:
+    """Programs that divide the channels of a row's join: in all, about as many as can wait beside the attention."""
+    return max(min(4 * plan.gpu.sms // max(rows, 1), c.dv * c.join_depth // 2048), 1)
+
+
+def _add_shares(plan: Plan, call: AttentionCall, settings: Settings, c: _Constants, numbers: dict[str, Any]) -> None:
+    batch, heads, units = numbers["batch"], call.query.shape[1], c.kv_heads * cdiv(c.group, c.rows)
+    if batch * (cdiv(numbers["capacity"], c.tile) + 1 + c.seq_cost) >= (1 << 31) - (1 << 16):
+        raise ValueError(
+            f"block_table must cover fewer than 2^31 tiles of {c.tile} tokens, got {list(call.block_table.shape)}"
+        )
+    shares = _settings.share_count(units, batch, settings, plan.gpu)
+    joined, pieces = min(batch, shares - 1) * heads, 2 * shares * heads
+    lanes = _lanes(plan, joined, c)
+    numbers = {**numbers, "shares": shares, "pieces": pieces, "lanes": lanes}
+    plan.add(attend_shares, shares * units if batch else 0, numbers, c, settings.warps)
+    plan.add(join_shares, joined * lanes, numbers, c, warps=1)
+    plan.scratch_floats = pieces * (c.dv + 2)
+
+
+def _add_tiles(plan: Plan, call: AttentionCall, settings: Settings, c: _Constants, numbers: dict[str, Any]) -> None:
+    batch, tokens, rows = numbers["batch"], numbers["tokens"], numbers["query_rows"]
+    tiles = batch * cdiv(c.group, c.rows) if c.one_query else (tokens * c.group // c.rows + batch + 1) * (tokens > 0)
+    if not call.batch_invariant:
+        likely_tiles = max(cdiv(tokens * c.group, c.rows), min(batch, tokens))
+        splits = _settings.split_count(likely_tiles * c.kv_heads, settings, plan.gpu)
+    else:  # where a prefill tile's pieces end would depend on which queries share it
+        splits = _INVARIANT_SPLITS if c.one_query else 1
+
+    longest = numbers["capacity"]
+    if c.windowed:
+        longest = min(longest, numbers["window"] + (0 if c.one_query else c.rows + c.tile))
+    most_pieces = max(min(splits, cdiv(longest, c.least_steps * c.tile)), 1)
+    # An idle program still holds an SM for a microsecond, so in a large batch each takes several pieces.
+    workers = min(most_pieces, cdiv(64 * plan.gpu.sms, max(tiles, 1) * c.kv_heads)) if c.one_query else most_pieces
+    split = most_pieces > 1
+    lanes, pieces = _lanes(plan, rows, c), rows * most_pieces * split
+    numbers = {**numbers, "tiles": tiles, "splits": splits, "most_pieces": most_pieces, "workers": workers}
+    numbers |= {"pieces": pieces, "lanes": lanes}
+    plan.add(attend_tiles, tiles * c.kv_heads * workers, numbers, c, settings.warps)
+    plan.add(join_tiles, min(rows, 16 * plan.gpu.sms) * lanes * split, numbers, c, warps=1)
+    plan.scratch_floats = (pieces * (c.dv + 2) + rows) * split

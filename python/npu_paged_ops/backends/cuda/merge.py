@@ -1,0 +1,58 @@
+"""Joins two partial attention results."""
+
+import math
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from npu_paged_ops.backends.cuda._common import at2, begin, split_rows
+from npu_paged_ops.backends.cuda._plan import Plan, same_names
+from npu_paged_ops.backends.cuda._settings import cdiv, row_tile
+from npu_paged_ops.backends.cuda._softmax import exp, finite
+from npu_paged_ops.ops.merge import MergeCall
+
+
+@dataclass(frozen=True)
+class _Constants:
+    heads: int
+    dv: int
+    rows: int
+    width: int
+    dependent_launch: bool
+
+
+def merge_attention(call: MergeCall) -> Plan:
+    plan = Plan(call, same_names("out_a", "out_b", "out"), same_names("lse_a", "lse_b", "lse"))
+    tokens, heads, dv = call.out.shape
+    c = _Constants(max(heads, 1), dv, *row_tile(dv, call.out.itemsize), plan.gpu.dependent_launch)
+    plan.add(_merge, cdiv(tokens * heads, c.rows), {"rows": tokens * heads}, c, warps=4)
+    return plan
+
+
+@triton.jit
+def _weighted(part: tl.tensor, mask: tl.tensor, lse: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """An empty part may hold anything."""
+    return tl.where((lse == -math.inf)[:, None], 0.0, tl.load(part, mask, 0.0).to(tl.float32) * weight[:, None])
+
+
+@triton.jit
+def _merge(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+    begin(C)
+    rows = tl.program_id(0) * C.rows + tl.arange(0, C.rows)
+    token, head = split_rows(rows, C.heads)
+    exists = rows < n.rows
+    lse_a = tl.load(at2(t.lse_a, s.lse_a, token, head), exists, 0.0)
+    lse_b = tl.load(at2(t.lse_b, s.lse_b, token, head), exists, 0.0)
+    peak = tl.maximum(lse_a, lse_b)
+    weight_a, weight_b = exp(lse_a - finite(peak)), exp(lse_b - finite(peak))
+    total = tl.where(weight_a + weight_b == 0, 1.0, weight_a + weight_b)
+
+    for start in tl.static_range(0, C.dv, C.width):
+        channels = start + tl.arange(0, C.width)[None, :]
+        mask = exists[:, None] & (channels < C.dv)
+        a = _weighted(at2(t.out_a, s.out_a, token, head)[:, None] + channels, mask, lse_a, weight_a / total)
+        b = _weighted(at2(t.out_b, s.out_b, token, head)[:, None] + channels, mask, lse_b, weight_b / total)
+        tl.store(at2(t.out, s.out, token, head)[:, None] + channels, (a + b).to(t.out.dtype.element_ty), mask)
+    tl.debug_barrier()  # `lse` may be an input, which another warp has yet to read
+    tl.store(at2(t.lse, s.lse, token, head), peak + tl.log(total), exists)

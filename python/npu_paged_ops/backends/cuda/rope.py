@@ -1,0 +1,140 @@
+"""RoPE, alone or fused with the store. A row is one head of one token, and a program takes a tile of rows."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from npu_paged_ops.backends.cuda import _settings
+from npu_paged_ops.backends.cuda._common import at, at2, at3, begin, split_rows
+from npu_paged_ops.backends.cuda._plan import Plan, same_names
+from npu_paged_ops.backends.cuda._settings import cdiv, power_of_2_above
+from npu_paged_ops.backends.cuda.cache import (
+    CacheConstants,
+    describe_store,
+    find_slots,
+    put,
+    read_values,
+    row_scales,
+    write_values,
+)
+from npu_paged_ops.ops.rope import RopeAndStoreCall, RopeCall
+
+
+@dataclass(frozen=True)
+class _Constants:
+    heads: int
+    d: int
+    half: int  # R / 2
+    pairs: int  # rotated in a step
+    rest: int  # channels passed through in a step
+    interleaved: bool
+    rows: int
+    dependent_launch: bool
+    store: CacheConstants | None
+
+
+def _constants(plan: Plan, x: Tensor, call: RopeCall | RopeAndStoreCall, store: CacheConstants | None) -> _Constants:
+    (_, heads, d), half = x.shape, call.cos.shape[1]
+    rows, width = _settings.row_tile(d, x.itemsize)
+    pairs, rest = min(power_of_2_above(half), width), min(power_of_2_above(d - 2 * half), width)
+    return _Constants(max(heads, 1), d, half, pairs, rest, call.style == "gptj", rows, plan.gpu.dependent_launch, store)
+
+
+def rope(call: RopeCall) -> Plan:
+    plan = Plan(call, same_names("x", "cos", "sin", "out"), same_names("positions"))
+    c, rows = _constants(plan, call.x, call, None), call.x.shape[0] * call.x.shape[1]
+    plan.add(_rope, cdiv(rows, c.rows), {"query_rows": rows, "positions": call.cos.shape[0]}, c, warps=4)
+    return plan
+
+
+def rope_and_store(call: RopeAndStoreCall) -> Plan:
+    data = same_names("query", "key", "value", "cos", "sin", "key_cache", "value_cache")
+    plan = Plan(call, data, same_names("positions", "slot_mapping", "k_scale", "v_scale"))
+    store, numbers = describe_store(plan, call.store)
+    c, rows = _constants(plan, call.query, call, store), call.query.shape[0] * call.query.shape[1]
+    numbers |= {"query_rows": rows, "positions": call.cos.shape[0], "key_tiles": cdiv(numbers["rows"], store.rows)}
+    plan.add(_rope_and_store, numbers["key_tiles"] + cdiv(rows, c.rows), numbers, c, warps=4)
+    return plan
+
+
+@triton.jit
+def _positions(t: tl.tuple, s: tl.tuple, n: tl.tuple, token: tl.tensor, exists: tl.tensor) -> tl.tuple:
+    """Each row's position, and whether the tables have it."""
+    position = tl.load(at(t.positions, s.positions, token), exists, 0)
+    return position, exists & (position >= 0) & (position < n.positions.to(position.dtype))
+
+
+@triton.jit
+def _rotate(
+    t: tl.tuple, s: tl.tuple, source: tl.tensor, target: tl.tensor, position: tl.tensor, exists: tl.tensor,
+    valid: tl.tensor, scale: tl.tensor, SCALED: tl.constexpr, PASS_THROUGH: tl.constexpr, C: tl.constexpr,
+) -> None:  # fmt: skip
+    """Reads the rows that exist, without waiting for their positions, and writes the valid ones.
+
+    A rotated value is rounded to the data's dtype before any scale, as it would be between two separate calls.
+    """
+    source, target, exists, valid = source[:, None], target[:, None], exists[:, None], valid[:, None]
+    dtype: tl.constexpr = source.dtype.element_ty
+    for start in tl.static_range(0, C.half, C.pairs):
+        pairs = start + tl.arange(0, C.pairs)[None, :]
+        both = 2 * start + tl.arange(0, 2 * C.pairs)[None, :]
+        if C.interleaved:
+            x = tl.load(source + both, exists & (both < 2 * C.half), 0.0)
+            a, b = tl.split(tl.reshape(x, [source.shape[0], C.pairs, 2]))
+        else:
+            a = tl.load(source + pairs, exists & (pairs < C.half), 0.0)
+            b = tl.load(source + C.half + pairs, exists & (pairs < C.half), 0.0)
+        cos = tl.load(at(t.cos, s.cos, position)[:, None] + pairs, valid & (pairs < C.half), 0.0).to(tl.float32)
+        sin = tl.load(at(t.sin, s.sin, position)[:, None] + pairs, valid & (pairs < C.half), 0.0).to(tl.float32)
+        wide_a, wide_b = a.to(tl.float32), b.to(tl.float32)
+        a, b = tl.fma(wide_a, cos, -(wide_b * sin)).to(dtype), tl.fma(wide_b, cos, wide_a * sin).to(dtype)
+        if C.interleaved:
+            put(target + both, tl.interleave(a, b), valid & (both < 2 * C.half), scale, SCALED)
+        else:
+            put(target + pairs, a, valid & (pairs < C.half), scale, SCALED)
+            put(target + C.half + pairs, b, valid & (pairs < C.half), scale, SCALED)
+    if PASS_THROUGH:
+        for start in tl.static_range(2 * C.half, C.d, C.rest):
+            rest = start + tl.arange(0, C.rest)[None, :]
+            put(target + rest, tl.load(source + rest, exists & (rest < C.d), 0.0), valid & (rest < C.d), scale, SCALED)
+
+
+@triton.jit
+def _rotate_tile(
+    t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, x: tl.tensor, x_strides: tl.tuple, out: tl.tensor,
+    out_strides: tl.tuple, PASS_THROUGH: tl.constexpr, C: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tile * C.rows + tl.arange(0, C.rows)
+    token, head = split_rows(rows, C.heads)
+    exists = rows < n.query_rows
+    position, valid = _positions(t, s, n, token, exists)
+    source, target = at2(x, x_strides, token, head), at2(out, out_strides, token, head)
+    _rotate(t, s, source, target, position, exists, valid, None, False, PASS_THROUGH, C)
+
+
+@triton.jit
+def _rope(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+    begin(C)
+    _rotate_tile(t, s, n, tl.program_id(0), t.x, s.x, t.out, s.out, True, C)
+
+
+@triton.jit
+def _rope_and_store(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+    """The first `n.key_tiles` programs take K and V, and the others the queries."""
+    begin(C)
+    if tl.program_id(0) < n.key_tiles:
+        to = find_slots(t, s, n, tl.program_id(0), C.store)
+        position, valid = _positions(t, s, n, to.token, to.exists)
+        valid &= to.valid
+        if t.value is not None:
+            v = read_values(t, s, to, C.store)
+        source = at2(t.key, s.key, to.token, to.head)
+        target = at3(t.key_cache, s.key_cache, to.block, to.page_row, to.head)
+        scale = row_scales(t.k_scale, s.k_scale, n.k_scale, to.head)
+        _rotate(t, s, source, target, position, to.exists, valid, scale, C.store.k.scaled, True, C)
+        if t.value is not None:
+            write_values(t, s, n, to, v, valid, C.store)
+    else:
+        _rotate_tile(t, s, n, tl.program_id(0) - n.key_tiles, t.query, s.query, t.query, s.query, False, C)

@@ -1,0 +1,114 @@
+"""Compiles the Triton kernels for a GPU that need not be present: `python -m tests.cuda.compile_kernels 90`.
+
+Prints a JSON line for each case. It is a program of its own because Triton either interprets or compiles in a process.
+"""
+
+import json
+import re
+import sys
+from unittest import mock
+
+import torch
+
+import npu_paged_ops as ops
+from npu_paged_ops.backends.cuda import _gpu, _plan
+
+F32, F16, BF16, F8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
+GPUS = {80: _gpu.Gpu(80, 108, 163 << 10), 89: _gpu.Gpu(89, 128, 99 << 10), 90: _gpu.Gpu(90, 132, 227 << 10)}
+
+
+def indices(*shape, dtype=torch.int32):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def attention(prefill, dtype, d, *, heads=8, kv_heads=2, page=16, cache=None, index=torch.int32, **options):
+    k, v = (torch.empty(4, page, kv_heads, d, dtype=cache or dtype) for _ in range(2))
+    args = [torch.empty(2, heads, d, dtype=dtype), k, v, indices(2, 4, dtype=index), indices(2, dtype=index)]
+    if prefill:
+        return ops.paged_prefill(*args, indices(3, dtype=index), **options)
+    return ops.paged_decode(*args, **options)
+
+
+def every_option():
+    per_head, scale = torch.ones(8), torch.ones(2)
+    return {
+        "window": 300, "sinks": per_head, "alibi_slopes": per_head, "softcap": 30.0, "bias": torch.zeros(2, 1, 64),
+        "k_scale": scale, "v_scale": scale, "value_block_table": indices(2, 4), "return_lse": True,
+    }  # fmt: skip
+
+
+def mla(heads=16, dtype=BF16, **options):
+    q_nope, q_rope = torch.empty(2, heads, 576, dtype=dtype).split([512, 64], -1)
+    latent, rope = torch.empty(4, 64, 1, 576, dtype=dtype).split([512, 64], -1)
+    ops.mla_decode(q_nope, q_rope, latent, rope, indices(2, 4), indices(2), scale=0.1, **options)
+
+
+def elementwise(cache, **scales):
+    x, kv, table = torch.empty(2, 8, 128, dtype=BF16), torch.empty(2, 2, 128, dtype=BF16), torch.empty(8, 48)
+    pages = torch.empty(4, 16, 2, 128, dtype=cache)
+    ops.paged_cache_store(kv, kv, pages, pages, indices(2), **scales)
+    ops.rope_and_store(x, kv, kv, indices(2), table, table, pages, pages, indices(2), style="gptj", **scales)
+
+
+def copies(dtype):
+    pages, rows = torch.empty(4, 16, 2, 128, dtype=dtype), torch.empty(2, 2, 128, dtype=dtype)
+    ops.paged_cache_load(pages, pages, indices(2, 4), indices(2), seq_starts=indices(2), key=rows, value=rows)
+    ops.paged_cache_store(rows, rows, pages, pages, indices(2))
+
+
+def rope_and_merge():
+    x, table, lse = torch.empty(2, 8, 128, dtype=F16), torch.empty(8, 64), torch.empty(2, 8)
+    ops.rope(x, indices(2, dtype=torch.int64), table, table)
+    ops.merge_attention(x, lse, x, lse)
+
+
+CASES = {
+    "decode": lambda: attention(False, BF16, 128),
+    "prefill": lambda: attention(True, BF16, 128),
+    "decode float32 576": lambda: attention(False, F32, 576),
+    "prefill float32 576": lambda: attention(True, F32, 576),
+    "decode options": lambda: attention(
+        False, F16, 80, page=3, index=torch.uint32, batch_invariant=True, **every_option()
+    ),
+    "mla": mla,
+    "decode float8": lambda: attention(False, BF16, 128, cache=F8, k_scale=0.5, index=torch.int64),
+    "store float8": lambda: elementwise(F8, k_scale=0.5, v_scale=torch.ones(2)),
+    "copy float8": lambda: copies(F8),
+    "store": lambda: elementwise(BF16),
+    "rope and merge": rope_and_merge,
+}
+
+
+def compile_case(case, gpu):
+    """The kernels that the case would launch."""
+    kernels = []
+    with (
+        mock.patch.object(_gpu, "describe", lambda device: gpu),
+        mock.patch.object(_plan.Plan, "__call__", lambda plan, args: kernels.extend(x.kernel for x in plan._launches)),
+        ops.use_backend("triton"),
+    ):
+        case()
+    return kernels
+
+
+def main():
+    gpu = GPUS[int(sys.argv[1])]
+    for name, case in CASES.items():
+        try:
+            kernels = compile_case(case, gpu)
+        except NotImplementedError as error:
+            print(json.dumps({"case": name, "refused": str(error)}))
+            continue
+        ptx = "".join(kernel.asm["ptx"] for kernel in kernels)
+        report = {
+            "case": name,
+            "spare_shared_bytes": gpu.shared_bytes - max(kernel.metadata.shared for kernel in kernels),
+            "tensor_cores": "mma" in ptx,
+            "tf32": "tf32" in ptx,
+            "wide_loads": bool(re.search(r"cp\.async\.cg|ld\.global\.v4", ptx)),
+        }
+        print(json.dumps(report), flush=True)
+
+
+if __name__ == "__main__":
+    main()
