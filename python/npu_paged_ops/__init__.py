@@ -1,5 +1,6 @@
 """The operators around a paged KV cache, with one meaning on every device."""
 
+from npu_paged_ops import distributed as distributed
 from npu_paged_ops.backends import use_backend
 from npu_paged_ops.ops.attention import paged_decode, paged_prefill
 from npu_paged_ops.ops.cache import paged_cache_load, paged_cache_store

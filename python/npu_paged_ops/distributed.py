@@ -1,0 +1,52 @@
+"""Attention over a context whose pages are spread across processes."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from npu_paged_ops.ops import _arguments, _checks
+from npu_paged_ops.ops.merge import merge_attention
+
+__all__ = ["merge_across_ranks"]
+
+
+def merge_across_ranks(
+    out: Tensor,  # [T, H, Dv]
+    lse: Tensor,  # float32 [T, H]
+    group: "dist.ProcessGroup | None" = None,
+) -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` of attention over the keys of all ranks, from each rank's result over its own.
+
+    A collective: every rank of `group` (by default, of the world) calls it, for the same queries and with the same
+    shapes and dtype. Each gets new tensors with the same bits. A row whose LSE is -inf is empty, and its `out` is
+    ignored. Pass `sinks` to the attention call of one rank only, so that they count once.
+    """
+    _arguments.tensors({"out": out, "lse": lse}, {})
+    _checks.same_device(("out", "lse"), (out, lse))
+    _checks.dtype("out", out, _checks.DATA_DTYPES)
+    _checks.data("out", out, "T, H, Dv")
+    _checks.dtype("lse", lse, (torch.float32,))
+    _checks.shape("lse", lse, out.shape[:2], "out")
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError("merge_across_ranks needs a process group: call torch.distributed.init_process_group first")
+    if dist.get_rank(group) < 0:
+        raise ValueError(f"group must include the calling process, of rank {dist.get_rank()}")
+
+    # An all-reduce leaves the order of its sum to the library. Here every rank joins the same parts in the same order,
+    # in float32, so that 16-bit data is rounded once however many ranks there are.
+    parts = list(zip(_gather(out, group).float(), _gather(lse, group), strict=True))
+    if len(parts) == 1:  # its empty rows must still become 0
+        parts.append((parts[0][0], torch.full_like(parts[0][1], -math.inf)))
+    merged = parts[0]
+    for part in parts[1:]:
+        merged = merge_attention(*merged, *part)
+    return merged[0].to(out.dtype), merged[1]
+
+
+def _gather(x: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    """Every rank's `x`, as [ranks, ...]."""
+    gathered = x.new_empty((dist.get_world_size(group), *x.shape))
+    dist.all_gather(list(gathered), x.contiguous(), group)
+    return gathered
