@@ -31,6 +31,8 @@ class Mirror:
         return tree if self.device == "cpu" else tree_map_only(torch.Tensor, self._move, tree)
 
     def _move(self, x):
+        if not x.is_cpu:
+            return x
         for host, moved in self._pairs:
             if host is x:
                 return moved

@@ -1,0 +1,108 @@
+"""A small valid call of each public operator, for tests of what all operators share."""
+
+import torch
+
+from tests import oracle
+from tests.backend import F16
+from tests.cases import attention_case, ints, mla_case, randn, rope_tables
+
+OPERATORS = [
+    "paged_cache_load",
+    "paged_cache_store",
+    "paged_decode",
+    "paged_prefill",
+    "mla_decode",
+    "merge_attention",
+    "rope",
+    "rope_and_store",
+]
+
+
+def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d=32):
+    """Arguments by name, outputs included, with no NaN. Shapes depend on the batch size but not on the lengths.
+
+    Caches have `blocks` pages of 16 tokens and 2 KV heads (MLA: one); queries have 4 heads.
+    """
+    lengths, batch = list(lengths), len(lengths)
+    query_lens = [n % 4 for n in lengths]
+    ragged = {"query_lens": query_lens, "padding": 4 * batch - sum(query_lens)}
+
+    def paged(build, **settings):
+        case = build(lengths, width=width, dtype=dtype, **settings)
+        for name, x in case.items():
+            if name.endswith("_cache"):
+                x = torch.cat([x, x.new_zeros(blocks - len(x), *x.shape[1:])])
+            if isinstance(x, torch.Tensor) and x.is_floating_point():
+                case[name] = torch.where(x.isnan(), randn(*x.shape, dtype=dtype), x).contiguous()
+        return case
+
+    def rows(count, heads):
+        return randn(count, heads, d, dtype=dtype)
+
+    def rotation():
+        cos, sin = rope_tables(50, d // 2)
+        return {"positions": ints(lengths) % 50, "cos": cos, "sin": sin}
+
+    def store():
+        case = {"key": rows(batch, 2), "value": rows(batch, 2)}
+        case.update({name: randn(blocks, 16, 2, d, dtype=dtype) for name in ("key_cache", "value_cache")})
+        return case | {"slot_mapping": torch.randperm(blocks * 16)[:batch].int()}
+
+    match operator:
+        case "paged_cache_load":
+            case = paged(attention_case, d=d)
+            del case["query"]
+            return case | {"key": rows(batch * width * 16, 2), "value": rows(batch * width * 16, 2)}
+        case "paged_cache_store":
+            return store()
+        case "paged_decode":
+            return paged(attention_case, d=d) | {"out": rows(batch, 4)}
+        case "paged_prefill":
+            return paged(attention_case, d=d, **ragged) | {"out": rows(4 * batch, 4)}
+        case "mla_decode":
+            return paged(mla_case, heads=4, latent=d, **ragged) | {"out": rows(4 * batch, 4)}
+        case "merge_attention":
+            outs = {"out_a": rows(batch, 4), "out_b": rows(batch, 4)}
+            return outs | {"lse_a": torch.randn(batch, 4), "lse_b": torch.randn(batch, 4)}
+        case "rope":
+            return {"x": rows(batch, 4), "out": rows(batch, 4)} | rotation()
+        case "rope_and_store":
+            return {"query": rows(batch, 4)} | rotation() | store()
+
+
+def tensors_of(case):
+    return {name: x for name, x in case.items() if isinstance(x, torch.Tensor)}
+
+
+def snapshot(case):
+    return case | {name: x.clone() for name, x in tensors_of(case).items()}
+
+
+def assert_unchanged(case, before, but=()):
+    for name, x in tensors_of(case).items():
+        if name not in but and not x.is_meta:
+            oracle.assert_same_bits(x, before[name], name)
+
+
+def assert_right(operator, before, case, result):
+    """Judges a call like `valid_call`'s: `before` is a snapshot of its arguments, and `case` holds them afterwards."""
+    inputs = {name: x for name, x in before.items() if name not in ("out", "return_lse")}
+    written = ["out"]
+    if operator == "paged_cache_load":
+        written = ["key", "value"]
+        loaded = oracle.paged_cache_load(**{name: x for name, x in inputs.items() if name not in written})
+        for name, rows in zip(written, loaded, strict=True):
+            oracle.assert_same_bits(case[name], torch.cat([rows, before[name][len(rows) :]]), name)
+    elif operator == "rope":
+        oracle.assert_rounded(result, oracle.rope(**inputs))
+    elif operator in ("paged_cache_store", "rope_and_store"):
+        written, key, slots = ["query", "key_cache", "value_cache"], before["key"], before["slot_mapping"]
+        if operator == "rope_and_store":
+            rotation = before["positions"], before["cos"], before["sin"]
+            key = oracle.rope(key, *rotation)
+            oracle.assert_rounded(case["query"], oracle.rope(before["query"], *rotation), "query")
+        oracle.assert_rounded(case["key_cache"], oracle.stored(key, before["key_cache"], slots).double(), "key_cache")
+        oracle.assert_same_bits(case["value_cache"], oracle.stored(before["value"], before["value_cache"], slots))
+    else:
+        oracle.assert_attention(result, getattr(oracle, operator)(**inputs))
+    assert_unchanged(case, before, but=written)

@@ -1,0 +1,215 @@
+"""What a server relies on: graph replay, no host sync, no late compilation, and streams, threads and devices."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import npu_paged_ops
+from tests import oracle
+from tests.backend import BF16, F8, F16, Mirror, only
+from tests.calls import OPERATORS, assert_right, snapshot, tensors_of, valid_call
+from tests.cases import attention_case, ints, nans
+
+ATTENTION = ["paged_decode", "paged_prefill", "mla_decode"]
+
+
+def check_replays(operator, cases):
+    """Captures the first case, then replays each, copied into the captured tensors."""
+    function, held = getattr(npu_paged_ops, operator), snapshot(cases[0])
+    mirror = Mirror("cuda")
+    on_device = mirror(held)
+    function(**on_device)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function(**on_device)
+    for case in [*cases[1:], cases[0]]:
+        for name, x in tensors_of(held).items():
+            x.copy_(case[name])
+        mirror.push()
+        graph.replay()
+        mirror.pull()
+        assert_right(operator, case, held, mirror.on_host(result))
+
+
+def changing_batches(operator, **settings):
+    """Captured on short contexts, a graph must serve long and empty ones too."""
+    batches = [1, 2, 3], [4095, 0, 17], [0, 0, 0], [701, 1302, 2003]
+    return [valid_call(operator, lengths, width=256, blocks=270, **settings) for lengths in batches]
+
+
+@only("cuda")
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_graph_replays_after_lengths_and_tables_change(backend, operator):
+    options = {"return_lse": True} if operator in ATTENTION else {}
+    check_replays(operator, [case | options for case in changing_batches(operator)])
+
+
+@only("cuda")
+@pytest.mark.parametrize("operator", ATTENTION[:2])
+@pytest.mark.parametrize("variant", ["float8", "masks", "batch-invariant"])
+def test_graph_replays_with_options(backend, operator, variant):
+    cases = changing_batches(operator)
+    for case in cases:
+        if variant == "float8":
+            case.update({name: case[name].to(F8) for name in ("key_cache", "value_cache")})
+            case.update(k_scale=torch.rand(2), v_scale=torch.rand(()))
+        elif variant == "masks":
+            case.update(bias=torch.randn(len(case["query"]), 1, 4096), sinks=torch.randn(4), window=1000)
+        else:
+            case.update(batch_invariant=True)
+    check_replays(operator, cases)
+
+
+@only("cuda")
+def test_graph_writes_padded_batch_rows(backend):
+    case = valid_call("paged_decode", [3, 9]) | {"return_lse": True}
+    check_replays("paged_decode", [case, case | {"context_lens": ints([3, 0]), "out": nans(2, 4, 32)}])
+
+
+@only("cuda")
+def test_graph_can_be_captured_with_checks_on(backend, monkeypatch):
+    monkeypatch.setenv("NPU_PAGED_OPS_CHECK", "1")
+    check_replays("paged_decode", [valid_call("paged_decode"), valid_call("paged_decode", [1, 60, 0])])
+
+
+@only("cuda")
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_no_host_sync(backend, operator):
+    case = valid_call(operator, [2001, 3, 19], width=128, blocks=140)
+    before, mirror = snapshot(case), Mirror("cuda")
+    on_device = mirror(case)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = getattr(npu_paged_ops, operator)(**on_device)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    mirror.pull()
+    assert_right(operator, before, case, mirror.on_host(result))
+
+
+def at_odd_offset(x):
+    """An index tensor as a server slices it from a larger one."""
+    larger = torch.zeros([size + 3 for size in x.shape], dtype=x.dtype)
+    return larger[(slice(1, -2),) * x.dim()].copy_(x)
+
+
+@only("cuda")
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_first_call_compiles_all_that_later_batches_need(backend, operator, monkeypatch):
+    import triton
+
+    compilations, compile_kernel = [], triton.compile
+
+    def counted(*args, **kwargs):
+        compilations.append(args)
+        return compile_kernel(*args, **kwargs)
+
+    def serve(lengths, width, sliced=False):
+        blocks = sum(-(-n // 16) for n in lengths) + 2
+        case = valid_call(operator, lengths, width=width, blocks=blocks, dtype=BF16, d=48)  # no other test's shape
+        if sliced:
+            case.update({name: at_odd_offset(x) for name, x in tensors_of(case).items() if x.dtype == torch.int32})
+        assert_right(operator, snapshot(case), case, getattr(backend, operator)(**case))
+
+    monkeypatch.setattr(triton, "compile", counted)
+    serve([21, 7], 2)
+    if operator == "mla_decode":
+        assert compilations, "the count misses compilations"
+    compilations.clear()
+    for batch in (1, 3, 16, 17):
+        for width in (1, 16, 17):
+            for sliced in (False, True):
+                serve([16 * width - 1 - b % 5 for b in range(batch)], width, sliced)
+    serve([9001], 600)
+    serve([3] * 200, 1)
+    serve([1] * 1100, 1)
+    if operator == "paged_prefill":
+        for lengths, query_lens in ([700], [700]), ([5000, 9], [1, 1]), ([5000, 300], [16, 300]):
+            backend.paged_prefill(**attention_case(lengths, query_lens, dtype=BF16, d=48))
+    assert not compilations
+
+
+def constant_decode(value, device):
+    cache = torch.full((512, 16, 1, 64), value, dtype=F16, device=device)
+    table = torch.arange(512, dtype=torch.int32, device=device)[None]
+    return torch.zeros(1, 1, 64, dtype=F16, device=device), cache, cache, table, ints([8192]).to(device)
+
+
+@only("cuda")
+@pytest.mark.parametrize("graphed", [False, True], ids=["eager", "graphs"])
+def test_streams_share_no_scratch(backend, graphed):
+    cases, streams = [constant_decode(value, "cuda") for value in (1, 2)], [torch.cuda.Stream() for _ in "ab"]
+    outs = torch.full((2, 100, 1, 1, 64), math.nan, dtype=F16, device="cuda")
+    npu_paged_ops.paged_decode(*cases[0])
+    graphs = [torch.cuda.CUDAGraph() for _ in streams] if graphed else []
+    for side, graph in enumerate(graphs):  # both are captured on one stream, and replayed on two
+        with torch.cuda.graph(graph):
+            for out in outs[side]:
+                npu_paged_ops.paged_decode(*cases[side], out=out)
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # work queues up behind this, so that the streams then really overlap
+    for step in range(1 if graphed else 100):
+        for side, stream in enumerate(streams):
+            with torch.cuda.stream(stream):
+                if graphed:
+                    graphs[side].replay()
+                else:
+                    npu_paged_ops.paged_decode(*cases[side], out=outs[side, step])
+    torch.cuda.synchronize()
+    assert (outs[0] == 1).all() and (outs[1] == 2).all()
+
+
+@only("cuda")
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_launch_follows_the_current_stream(backend, operator):
+    """The inputs become right only late on a side stream. A launch on any other stream would run before that."""
+    case = valid_call(operator)
+    before, mirror, function = snapshot(case), Mirror("cuda"), getattr(npu_paged_ops, operator)
+    on_device = mirror(case)
+    right = snapshot(on_device)
+    for x in tensors_of(on_device).values():
+        x.zero_()
+    function(**on_device)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        for name, x in tensors_of(on_device).items():
+            x.copy_(right[name])
+        result = function(**on_device)
+    torch.cuda.synchronize()
+    mirror.pull()
+    assert_right(operator, before, case, mirror.on_host(result))
+
+
+@only("reference", "cuda")
+def test_threads_share_no_scratch(backend):
+    cases = [constant_decode(value, backend.device) for value in (1, 2, 3, 4)]
+    start = threading.Barrier(len(cases), timeout=60)
+
+    def serve(case):
+        start.wait()
+        return torch.cat([npu_paged_ops.paged_decode(*case) for _ in range(25)]).cpu()
+
+    with ThreadPoolExecutor(len(cases)) as pool:
+        for value, outs in enumerate(pool.map(serve, cases), 1):
+            oracle.assert_same_bits(outs, torch.full_like(outs, value))
+
+
+@only("cuda", "ascend")
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_launch_follows_the_tensors_device(backend, operator):
+    devices = torch.get_device_module(backend.device)
+    if devices.device_count() < 2:
+        pytest.skip("needs two devices")
+    case = valid_call(operator)
+    before, mirror = snapshot(case), Mirror(f"{backend.device}:1")
+    with devices.device(0):
+        result = getattr(npu_paged_ops, operator)(**mirror(case))
+        assert devices.current_device() == 0
+    mirror.pull()
+    assert_right(operator, before, case, mirror.on_host(result))
