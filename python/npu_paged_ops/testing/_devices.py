@@ -39,7 +39,7 @@ class SupportedDevices:
         message = f"needs {' or '.join(self._devices)}, but {' and '.join(reasons)}"
         skipped: Any = unittest.skip(message)(test)
         if "pytest" in sys.modules:  # only its own mark covers a plain class, and skips before fixtures are set up
-            skipped = sys.modules["pytest"].mark.skip(reason=message)(skipped)
+            sys.modules["pytest"].mark.skip(reason=message)(skipped)
         return skipped
 
 
