@@ -1,0 +1,17 @@
+"""`python -m npu_paged_ops COMMAND`. A command adds its parser here, and names the function that serves it."""
+
+import argparse
+
+from npu_paged_ops import _run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m npu_paged_ops")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _run.add_arguments(commands.add_parser("run", help="run a script written for Ascend, unmodified, on any device"))
+    arguments = parser.parse_args()
+    raise SystemExit(arguments.serve(arguments))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Private. `python -m npu_paged_ops run`: runs a script or a module as Python would, with a `torch_npu` in place."""
+
+import argparse
+import importlib
+import os
+import runpy
+import sys
+
+import torch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --device {cpu,cuda,npu} (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument(
+        "--device",
+        required=True,
+        choices=("cpu", "cuda", "npu"),
+        help="cpu and cuda get a stand-in torch_npu; npu gets the real one",
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, such as pytest")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="it, or MODULE, and its arguments")
+    parser.set_defaults(serve=lambda arguments: _run(parser, arguments))
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    """The script's SystemExit, or its exception, passes through and sets the exit status."""
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        parser.error("SCRIPT or -m MODULE is required")
+    if not arguments.is_module and not os.path.exists(command[0]):
+        parser.error(f"cannot open SCRIPT {command[0]!r}: no such file")
+    if arguments.device == "npu":
+        try:
+            importlib.import_module("torch_npu")
+        except (ImportError, OSError) as error:
+            parser.error(f"--device npu needs the real torch_npu, which cannot be imported: {error}")
+        importlib.import_module("npu_paged_ops.atb")
+    else:
+        _restart_without_torch_npu(parser)
+        if arguments.device == "cuda" and not torch.cuda.is_available():
+            parser.error("--device cuda needs a GPU, but PyTorch finds no CUDA device")
+        importlib.import_module("npu_paged_ops._standin").install(arguments.device)
+
+    sys.argv = command
+    if arguments.is_module:
+        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        return
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
+    runpy.run_path(command[0], run_name="__main__")
+
+
+def _restart_without_torch_npu(parser: argparse.ArgumentParser) -> None:
+    """Where torch_npu is installed, `import torch` has already imported it, and that cannot be undone."""
+    if "torch_npu" not in sys.modules:
+        return
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD") == "0":
+        parser.error("the real torch_npu was imported at start-up, so nothing can stand in for it")
+    os.execve(sys.executable, sys.orig_argv, {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})

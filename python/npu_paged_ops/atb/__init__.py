@@ -1,0 +1,67 @@
+"""torch_npu's `atb` operators under their own names and schemas, on the CPU and CUDA as well.
+
+Each name here is `torch.ops.atb.X`, apart from `npu_paged_prefill`, `npu_paged_decode` and `npu_rope`, which are called
+like `paged_prefill`, `paged_decode` and `rope`. Importing this imports torch_npu, where it is installed, and changes
+none of its NPU kernels.
+"""
+
+import torch
+
+from npu_paged_ops.atb import _cache, _decode, _mla, _prefill, _register, _rope, _unpaged, _vendor  # noqa: F401
+from npu_paged_ops.atb._plain import npu_paged_decode, npu_paged_prefill, npu_rope
+
+_torch_npu = _vendor.load()
+_register.register()
+
+npu_paged_cache_load = torch.ops.atb.npu_paged_cache_load
+npu_paged_cache_load.__doc__ = _cache.load.__doc__
+_npu_reshape_and_cache = torch.ops.atb._npu_reshape_and_cache
+_npu_reshape_and_cache_siso = torch.ops.atb._npu_reshape_and_cache_siso
+_npu_rotary_embedding = torch.ops.atb._npu_rotary_embedding
+
+_npu_paged_attention = torch.ops.atb._npu_paged_attention
+_npu_paged_attention_get_workspace = torch.ops.atb._npu_paged_attention_get_workspace
+_npu_paged_attention_mla = torch.ops.atb._npu_paged_attention_mla
+_npu_paged_attention_quant = torch.ops.atb._npu_paged_attention_quant
+_npu_paged_attention_v2 = torch.ops.atb._npu_paged_attention_v2
+_npu_paged_attention_v2_get_workspace = torch.ops.atb._npu_paged_attention_v2_get_workspace
+
+_npu_paged_attention_splitfuse = torch.ops.atb._npu_paged_attention_splitfuse
+_npu_paged_attention_splitfuse_v2 = torch.ops.atb._npu_paged_attention_splitfuse_v2
+_npu_flash_attention = torch.ops.atb._npu_flash_attention
+_npu_flash_attention_qlens = torch.ops.atb._npu_flash_attention_qlens
+_npu_flash_attention_prefix_v2 = torch.ops.atb._npu_flash_attention_prefix_v2
+npu_self_attention_prefix_encoder = torch.ops.atb.npu_self_attention_prefix_encoder
+
+npu_multi_head_latent_attention = torch.ops.atb.npu_multi_head_latent_attention
+_npu_multi_head_latent_attention_get_workspace = torch.ops.atb._npu_multi_head_latent_attention_get_workspace
+npu_ring_mla = torch.ops.atb.npu_ring_mla
+
+__all__ = [
+    "_npu_flash_attention",
+    "_npu_flash_attention_prefix_v2",
+    "_npu_flash_attention_qlens",
+    "_npu_multi_head_latent_attention_get_workspace",
+    "_npu_paged_attention",
+    "_npu_paged_attention_get_workspace",
+    "_npu_paged_attention_mla",
+    "_npu_paged_attention_quant",
+    "_npu_paged_attention_splitfuse",
+    "_npu_paged_attention_splitfuse_v2",
+    "_npu_paged_attention_v2",
+    "_npu_paged_attention_v2_get_workspace",
+    "_npu_reshape_and_cache",
+    "_npu_reshape_and_cache_siso",
+    "_npu_rotary_embedding",
+    "npu_multi_head_latent_attention",
+    "npu_paged_cache_load",
+    "npu_paged_decode",
+    "npu_paged_prefill",
+    "npu_ring_mla",
+    "npu_rope",
+    "npu_self_attention_prefix_encoder",
+]
+
+if hasattr(_torch_npu, "atb"):
+    for _name in ("npu_paged_prefill", "npu_paged_decode", "npu_rope"):
+        vars(_torch_npu.atb).setdefault(_name, globals()[_name])

@@ -1,0 +1,72 @@
+"""Cache load and store."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_paged_ops.atb import _layouts, _lengths
+from npu_paged_ops.atb._table import adapter
+from npu_paged_ops.ops import _checks
+from npu_paged_ops.ops.cache import paged_cache_load, paged_cache_store
+
+_LOAD = (
+    "Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, *, Tensor? seq_starts=None, "
+    "bool cumsum=False"
+)
+_STORE_NAMES = {"slot_mapping": "slot_indices"}
+
+
+def _loaded(key_cache: Tensor, value_cache: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    rows = torch.library.get_ctx().new_dynamic_size()
+    return key_cache.new_empty((rows, *key_cache.shape[2:])), value_cache.new_empty((rows, *value_cache.shape[2:]))
+
+
+@adapter(f"npu_paged_cache_load({_LOAD}) -> (Tensor, Tensor)", fake=_loaded)
+@adapter(f"npu_paged_cache_load.out({_LOAD}, Tensor(a!) key, Tensor(b!) value) -> (Tensor(a!), Tensor(b!))")
+def load(
+    key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, *,
+    seq_starts: Tensor | None = None, cumsum: bool = False, key: Tensor | None = None, value: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Packs `context_lens[b]` tokens of each sequence into `(key, value)`, as `paged_cache_load` does.
+
+    `seq_starts[b]` is rounded down to a block, as torch_npu does, where `paged_cache_load` starts at that exact token.
+    The two agree on aligned starts.
+    """
+    _layouts.refuse_nz("key_cache", key_cache)
+    _layouts.refuse_nz("value_cache", value_cache)
+    if key is not None and key.dim() == 2:
+        raise NotImplementedError("NZ caches, which a 2-D key stands for, are not supported: key must be [T, Hk, D]")
+    if seq_starts is not None:
+        _, page, _, _ = _checks.cache("key_cache", key_cache, "NHD")
+        seq_starts = _lengths.on_device("seq_starts", _floored(seq_starts, page), key_cache.device)
+    context_lens = _lengths.on_device("context_lens", context_lens, key_cache.device)
+    return paged_cache_load(
+        key_cache, value_cache, block_table, context_lens, seq_starts=seq_starts, cumsum=cumsum, key=key, value=value
+    )
+
+
+def _floored(starts: Tensor, page: int) -> Tensor:
+    _checks.index("seq_starts", starts, "B")
+    if starts.dtype == torch.uint32:  # which PyTorch has no arithmetic for
+        starts = starts.long()
+    return starts & -page if page.bit_count() == 1 else starts - starts % page  # the first is a single kernel
+
+
+@adapter(
+    "_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
+    "Tensor slot_indices) -> ()",
+    names=_STORE_NAMES,
+)
+def store(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor) -> None:
+    _layouts.refuse_nz("key_cache", key_cache, key.shape[1:])
+    _layouts.refuse_nz("value_cache", value_cache, value.shape[1:])
+    slots = _lengths.on_device("slot_indices", slot_indices, key_cache.device)
+    paged_cache_store(_layouts.dense(key), _layouts.dense(value), key_cache, value_cache, slots)
+
+
+@adapter("_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()", names=_STORE_NAMES)
+def store_keys(key: Tensor, key_cache: Tensor, slot_indices: Tensor) -> None:
+    _layouts.refuse_nz("key_cache", key_cache, key.shape[1:])
+    slots = _lengths.on_device("slot_indices", slot_indices, key_cache.device)
+    paged_cache_store(_layouts.dense(key), None, key_cache, None, slots)

@@ -1,0 +1,104 @@
+"""The vendor's lengths, per sequence and mostly on the host, as the device tensors that our operators read.
+
+Arithmetic on them is NumPy's, so that it launches nothing.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu_paged_ops.ops import _checks
+
+Lengths = Tensor | Sequence[int] | np.ndarray
+
+_MAX_LENGTH = (1 << 31) - 1
+
+
+def refuse_capture(name: str, device: torch.device) -> None:
+    if device.type != "cpu" and torch.get_device_module(device).is_current_stream_capturing():
+        raise NotImplementedError(f"graph capture is not supported for this call, which reads {name} on the host")
+
+
+def on_device(name: str, x: Tensor, device: torch.device) -> Tensor:
+    if not x.is_cpu or device.type == "cpu":
+        return x
+    if torch.compiler.is_compiling():
+        return x.to(device)
+    refuse_capture(name, device)
+    # The clone is pageable, so it is read before the call returns and the caller may reuse a pinned `x` at once.
+    return x.clone().to(device, non_blocking=True)
+
+
+def on_host(name: str, lengths: Lengths, device: torch.device) -> np.ndarray:
+    refuse_capture(name, device)
+    if isinstance(lengths, Tensor):
+        _checks.index(name, lengths, "B")
+        lengths = lengths.tolist()
+    values = np.array(lengths, dtype=np.int64)
+    if len(values) and not 0 <= values.min() <= values.max() <= _MAX_LENGTH:
+        wrong = np.flatnonzero((values < 0) | (values > _MAX_LENGTH))[0]
+        raise ValueError(f"{name}[{wrong}] must be in 0..{_MAX_LENGTH}, got {values[wrong]}")
+    return values
+
+
+def offsets(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], lengths.cumsum()])
+
+
+def places(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each packed row, its sequence and its index in that sequence."""
+    sequences = np.repeat(np.arange(len(lengths)), lengths)
+    return sequences, np.arange(len(sequences)) - offsets(lengths)[sequences]
+
+
+class Batch:
+    """The query and key counts of each sequence, on the host. Without `query_lens`, each has one query."""
+
+    def __init__(self, query_lens: Lengths | None, key_lens: Lengths, device: torch.device) -> None:
+        self.device = device
+        self.key_lens = on_host("context_lens", key_lens, device)
+        self.query_lens = np.ones_like(self.key_lens) if query_lens is None else on_host("seq_len", query_lens, device)
+        _checks.same_size("batch size", "seq_len", len(self.query_lens), "context_lens", len(self.key_lens))
+        self.size = len(self.key_lens)
+        self.tokens = int(self.query_lens.sum())
+        self.longest = int(self.key_lens.max(initial=0))
+
+    def upload(self, values: np.ndarray, dtype: type = np.int32) -> Tensor:
+        return torch.from_numpy(values.astype(dtype)).to(self.device, non_blocking=True)
+
+    def context_lens(self) -> Tensor:
+        return self.upload(self.key_lens)
+
+    def cu_seqlens_q(self) -> Tensor:
+        return self.upload(offsets(self.query_lens))
+
+    def positions(self) -> np.ndarray:
+        """Of each packed query, when a sequence's queries are its last tokens."""
+        sequences, indices = places(self.query_lens)
+        return (self.key_lens - self.query_lens)[sequences] + indices
+
+    def rows_with_keys(self) -> Tensor | None:
+        """The vendor writes no other rows. None stands for all of them."""
+        if self.key_lens.all():
+            return None
+        return self.upload(np.repeat(self.key_lens > 0, self.query_lens), np.bool_)
+
+    def table(self, block_table: Tensor, page: int) -> Tensor:
+        """Lengths on the host cost nothing to check, so they are checked for every device."""
+        _checks.index("block_table", block_table, "B, pages")
+        batch, pages = block_table.shape
+        if batch < self.size:
+            raise ValueError(f"block_table must have at least the {self.size} rows of context_lens, got {batch}")
+        if self.longest > pages * page:
+            raise ValueError(
+                f"context_lens must be at most {pages * page} (a row of block_table holds {pages} pages of {page}), "
+                f"got {self.longest}"
+            )
+        return block_table[: self.size]
+
+    def own_table(self, page: int) -> tuple[np.ndarray, int]:
+        """A block table, and its block count, for a temporary cache that holds the sequences one after another."""
+        starts = offsets(-(-self.key_lens // page))
+        return starts[:-1, None] + np.arange(-(-self.longest // page)), int(starts[-1])

@@ -1,0 +1,62 @@
+"""Rotary position embedding, in place."""
+
+import torch
+from torch import Tensor
+
+from npu_paged_ops.atb import _layouts
+from npu_paged_ops.atb._table import adapter
+from npu_paged_ops.ops import _checks
+from npu_paged_ops.ops.rope import rope
+
+
+@adapter(
+    "_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size, Tensor cos_sin_cache, "
+    "bool is_neox_style) -> ()",
+    names={"x": "query", "cos": "cos_sin_cache", "sin": "cos_sin_cache"},
+)
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox_style: bool
+) -> None:
+    """A head is as wide as the table, whatever `head_size` says: callers slice out the part that rotates."""
+    _checks.rank("cos_sin_cache", cos_sin_cache, "positions, R")
+    width = cos_sin_cache.shape[1]
+    if width < 2 or width % 2 != 0:
+        raise ValueError(f"cos_sin_cache must have as many sines as cosines, got shape {list(cos_sin_cache.shape)}")
+    cos, sin = _layouts.dense(cos_sin_cache).chunk(2, dim=1)
+    positions = positions.flatten()
+
+    # The key is rotated last, so all that could be wrong with it is judged first.
+    _checks.same_device(("query", "key"), (query, key))
+    _checks.same_dtype("key", key, "query", query)
+    query_heads, key_heads = _heads("query", query, len(positions), width), _heads("key", key, len(positions), width)
+    for heads in _joined(query_heads, key_heads):
+        rope(heads, positions, cos, sin, style="neox" if is_neox_style else "gptj", out=heads)
+    for x, heads in ((query, query_heads), (key, key_heads)):
+        if heads.data_ptr() != x.data_ptr():
+            x.copy_(heads.reshape(x.shape))
+
+
+def _heads(name: str, x: Tensor, tokens: int, width: int) -> Tensor:
+    """[T, heads, R]: a view where the strides allow one, and otherwise a copy."""
+    if x.dim() not in (2, 3, 4) or x.shape[-1] % width != 0 or (x.dim() == 3 and x.shape[-1] != width):
+        raise ValueError(
+            f"{name} must have shape [T, heads * R], [T, heads, R] or [B, S, heads, R], with the R = {width} of "
+            f"cos_sin_cache, got {list(x.shape)}"
+        )
+    _checks.writable(name, x)
+    token_axes = 2 if x.dim() == 4 else 1
+    _checks.same_size("token count", name, x.shape[:token_axes].numel(), "positions", tokens)
+    return _layouts.dense(x.reshape(tokens, x.shape[token_axes:].numel() // width, width))
+
+
+def _joined(query: Tensor, key: Tensor) -> tuple[Tensor, ...]:
+    """One launch serves both where the key's heads follow the query's, as in a fused QKV projection."""
+    tokens, heads, width = query.shape
+    if (
+        query.stride() == key.stride()
+        and key.storage_offset() == query.storage_offset() + heads * query.stride(1)
+        and query.stride(0) >= (heads + key.shape[1]) * query.stride(1)
+        and query.untyped_storage().data_ptr() == key.untyped_storage().data_ptr()
+    ):
+        return (torch.as_strided(query, (tokens, heads + key.shape[1], width), query.stride()),)
+    return query, key
