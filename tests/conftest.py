@@ -31,6 +31,8 @@ def pytest_configure(config):
         "never(*backends): exists for all backends but these",
     ):
         config.addinivalue_line("markers", line)
+    for category in ("DeprecationWarning", "RuntimeWarning"):  # numpy's remarks on the interpreter's own arithmetic
+        config.addinivalue_line("filterwarnings", f"ignore::{category}:triton.runtime.interpreter")
 
 
 def _applies(item):

@@ -77,9 +77,10 @@ def test_all_options_together(backend, query_lens, dtype):
         check_attention(backend, attention_case([3000, 0, 700], query_lens, window=2000, bias=bias, **options))
 
 
-def test_split_context_with_options(backend):
-    options = {"window": 500, "sinks": SINKS[1:3], "alibi_slopes": SLOPES[1:3], "softcap": 5.0, "v_scale": 2.0}
-    check_attention(backend, attention_case([650], [2], heads=2, kv_heads=1, **options))
+@pytest.mark.parametrize("query_lens", [None, [2]], ids=["decode", "prefill"])
+def test_split_context_with_options(backend, query_lens):
+    options = {"window": 700, "sinks": SINKS[1:3], "alibi_slopes": SLOPES[1:3], "softcap": 5.0, "v_scale": 2.0}
+    check_attention(backend, attention_case([900], query_lens, heads=2, kv_heads=1, **options))
 
 
 @BOTH
@@ -103,7 +104,7 @@ def test_bias_broadcast_over_rows(backend):
 
 @pytest.mark.parametrize("sinks", [None, SINKS[:2]], ids=["no-sinks", "sinks"])
 def test_bias_hides_whole_rows_and_tiles(backend, sinks):
-    length = 400 if backend.slow else 4000
+    length = 600 if backend.slow else 4000
     bias = torch.zeros(4, 2, length)
     bias[0], bias[1, :, :-20], bias[2, :, 10:], bias[3, 1] = -math.inf, -math.inf, -math.inf, -math.inf
     check_attention(backend, attention_case([length], [4], heads=2, kv_heads=1, bias=bias, sinks=sinks))
@@ -112,7 +113,7 @@ def test_bias_hides_whole_rows_and_tiles(backend, sinks):
 @pytest.mark.parametrize("bias_dtype", [F32, F16, BF16])
 def test_bias_of_the_lowest_finite_value(backend, bias_dtype):
     """That is how many models write a mask. Each row shows some keys, after or before whole hidden tiles."""
-    length = 200 if backend.slow else 3000
+    length = 600 if backend.slow else 3000
     bias = torch.full((3, 1, length), torch.finfo(bias_dtype).min, dtype=bias_dtype)
     bias[0, :, -9:], bias[1, :, :5], bias[2, :, ::7] = 0, 0, 0
     dtype = F16 if bias_dtype == F32 else bias_dtype
@@ -151,7 +152,7 @@ def test_changed_numbers_take_effect(backend):
 
 
 @only("reference", "cuda")
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_combination(backend, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,17 @@ from tests.backend import BF16, F8, F16, F32, never, only
 from tests.cases import attend, attention_case, check_attention, ints, mla_case, offsets
 
 QUERIES = ("query", "q_nope", "q_rope")
+
+
+@pytest.fixture(autouse=True)
+def _products_like_a_gpu(backend, monkeypatch):
+    """The interpreter multiplies with BLAS, where, unlike on a GPU, a row's rounding depends on its place."""
+
+    def matmul(a, b, dtype=None):
+        return (a.astype(np.float64)[:, :, None] * b).sum(1).astype(dtype or a.dtype)
+
+    if backend.name == "interpreter":
+        monkeypatch.setattr(np, "matmul", matmul)
 
 
 def assert_same_rows(result, expected, rows=slice(None)):
@@ -31,7 +43,7 @@ def sub_batch(case, seqs, width):
 
 @pytest.mark.parametrize("query_lens", [None, [3, 9]], ids=["decode", "prefill"])
 def test_repeated_calls_give_the_same_bits(backend, query_lens):
-    case = attention_case([300 if backend.slow else 9000, 40], query_lens, heads=2, kv_heads=1)
+    case = attention_case([600 if backend.slow else 9000, 40], query_lens, heads=2, kv_heads=1)
     first = attend(backend, case)
     for _ in range(1 if backend.slow else 10):
         assert_same_rows(attend(backend, case), first)
@@ -51,7 +63,7 @@ def test_repeated_calls_give_the_same_bits(backend, query_lens):
     ],
 )  # fmt: skip
 def test_bits_do_not_depend_on_the_batch(backend, several, build, dtype, settings):
-    lengths = [40, 330, 0] if backend.slow else [40, 5000, 0, 1100, *range(1, 400, 3)]
+    lengths = [40, 560, 0] if backend.slow else [40, 5000, 0, 1100, *range(1, 400, 3)]
     query_lens = [7, 3, 1, 150, *[1, 2] * 100][: len(lengths)] if several else None
     case = build(lengths, query_lens, dtype=dtype, batch_invariant=True, **settings)
     whole = check_attention(backend, case)
