@@ -1,8 +1,8 @@
 """Attention for one query a sequence, balanced over the GPU whatever the lengths are.
 
 The visible keys of all sequences are cut into tiles and laid end to end. For each KV head, `n.shares` programs take an
-equal share of that line. Each finds its share from a prefix sum of the lengths, so there is no plan step, and a captured
-graph stays right when they change.
+equal share of that line. Each finds its share from a prefix sum of the lengths, so there is no plan step, and a
+captured graph stays right when they change.
 
 A sequence inside one share is written straight to the output. One that crosses shares leaves a piece in each, which
 `join_shares` joins. So the scratch does not grow with the batch.
@@ -10,7 +10,7 @@ A sequence inside one share is written straight to the output. One that crosses 
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from npu_paged_ops.backends.cuda._common import begin
 from npu_paged_ops.backends.cuda._results import join_pieces, write_pieces, write_rows
@@ -99,6 +99,8 @@ def join_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
     It may read the lengths before it waits, since `attend_shares` lets it launch only after its own wait. It lets no
     kernel launch early: a grid launched while these programs hold registers lands unevenly on the SMs.
     """
+    if C.release_early:
+        gdc_launch_dependents()
     HEADS: tl.constexpr = C.kv_heads * C.group
     program = tl.program_id(0)
     lane, head, candidate = program % n.lanes, program // n.lanes % HEADS, program // n.lanes // HEADS

@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     per_sm: int  # programs that an SM should hold at once
     by_shares: bool  # which of the two schedules
     seq_cost: int = 0
+    release_early: bool = False
     peeled: bool = False
 
     def smaller(self) -> "Settings | None":

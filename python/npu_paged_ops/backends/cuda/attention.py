@@ -65,6 +65,7 @@ class _Constants:
     folded: bool  # the scores need only a positive factor
     peeled: bool  # tiles that need no mask have a loop of their own
     late_sum: bool
+    release_early: bool
     rows: int
     tile: int
     stages: int
@@ -128,6 +129,7 @@ def _constants(plan: Plan, call: AttentionCall, shape: _settings.Shape, settings
         aligned=not (shape.one_query and call.window is not None),
         folded=plain and settings.rows >= 64 and call.score_factor > 1e-9,
         peeled=settings.peeled,
+        release_early=settings.release_early and plan.gpu.dependent_launch,
         late_sum=settings.rows < 64,
         rows=settings.rows,
         tile=settings.tile,

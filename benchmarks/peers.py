@@ -1,0 +1,186 @@
+"""Other libraries' kernels on our problems. A builder imports its library and plans, untimed, then returns the call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.problems import Attention, Call, Inputs, Problem, Rope, RopeAndStore
+
+
+@functools.cache
+def _workspace(user: str) -> Tensor:
+    return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+
+
+def _window(p: Attention) -> tuple[int, int]:
+    return (-1, -1) if p.row.window is None else (p.row.window - 1, 0)
+
+
+def _require_plain(p: Attention) -> None:
+    if p.row.window or p.row.sinks:
+        raise NotImplementedError("takes no window or sinks")
+
+
+def flash_attention_3(p: Attention, splits: int) -> Call:
+    from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func, get_scheduler_metadata
+
+    row, mla = p.row, p.row.kind == "mla"
+    longest_q, longest = max(p.query_lens), max(row.lengths)
+    plan = get_scheduler_metadata(
+        len(row.lengths), longest_q, longest, row.heads, row.kv_heads, row.d - row.dv if mla else row.d, p.lengths,
+        row.dtype, headdim_v=row.dv, cu_seqlens_q=p.cu_seqlens_q, page_size=p.page, causal=True,
+        window_size=_window(p), num_splits=splits,
+    )  # fmt: skip
+    sinks = None if p.sinks is None else p.sinks.to(row.dtype)
+
+    def call(x: Inputs) -> Tensor:
+        q, k, q_v = (x.q_rope, x.rope_cache, x.q_nope) if mla else (x.q, x.k_cache, None)
+        flash_attn_varlen_func(
+            q, k, x.v_cache, longest_q, p.cu_seqlens_q, longest, seqused_k=p.lengths, q_v=q_v, block_table=p.table,
+            causal=True, softmax_scale=p.scale, window_size=_window(p), s_aux=sinks, out=x.out,
+            scheduler_metadata=plan, num_splits=splits, fa_version=3,
+        )  # fmt: skip
+        return x.out
+
+    return call
+
+
+def vllm_triton(p: Attention) -> Call:
+    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+
+    row = p.row
+    shape = (max(len(row.lengths), 128 // row.kv_heads), row.heads, 16)
+    segments = [torch.empty(size, device="cuda") for size in ((*shape, row.d), shape, shape)]
+
+    def call(x: Inputs) -> Tensor:
+        unified_attention(
+            x.q, x.k_cache, x.v_cache, x.out, p.cu_seqlens_q, max(p.query_lens), p.lengths, max(row.lengths), p.scale,
+            True, _window(p), p.table, 0, None, None, None, 128 // row.kv_heads, 16, *segments, sinks=p.sinks,
+        )  # fmt: skip
+        return x.out
+
+    return call
+
+
+def flashinfer_xqa(p: Attention) -> Call:
+    from flashinfer.decode import xqa_batch_decode_with_kv_cache
+
+    workspace, longest, left = _workspace("xqa").zero_(), max(p.row.lengths), _window(p)[0]
+    return lambda x: xqa_batch_decode_with_kv_cache(
+        x.q, (x.k_cache, x.v_cache), workspace, p.table, p.lengths, longest, bmm1_scale=p.scale, window_left=left,
+        sinks=p.sinks, out=x.out,
+    )  # fmt: skip
+
+
+def flashinfer_batch(p: Attention) -> Call:
+    from flashinfer import BatchAttention
+
+    _require_plain(p)
+    row, wrapper = p.row, BatchAttention("NHD")
+    wrapper.plan(
+        p.cu_seqlens_q, p.page_offsets, p.page_ids, p.lengths, row.heads, row.kv_heads, row.d, row.dv, p.page,
+        causal=True, sm_scale=p.scale, q_data_type=row.dtype, kv_data_type=row.dtype,
+    )  # fmt: skip
+    return lambda x: wrapper.run(x.q, (x.k_cache, x.v_cache), out=x.out)[0]
+
+
+def flashinfer_mla(p: Attention) -> Call:
+    from flashinfer.mla import BatchMLAPagedAttentionWrapper
+
+    row, wrapper = p.row, BatchMLAPagedAttentionWrapper(_workspace("mla"), backend="fa3")
+    wrapper.plan(
+        p.cu_seqlens_q, p.page_offsets, p.page_ids, p.lengths, row.heads, row.dv, row.d - row.dv, p.page, False,
+        p.scale, row.dtype, row.dtype,
+    )  # fmt: skip
+    return lambda x: wrapper.run(x.q_nope, x.q_rope, x.v_cache[:, :, 0], x.rope_cache[:, :, 0], out=x.out)
+
+
+def flash_mla(p: Attention) -> Call:
+    from vllm.third_party.flashmla.flash_mla_interface import flash_mla_with_kvcache, get_mla_metadata
+
+    if p.page != 64:
+        raise NotImplementedError("takes only pages of 64")
+    plan = get_mla_metadata()[0]  # filled by the first call
+    return lambda x: flash_mla_with_kvcache(
+        x.q[:, None], x.k_cache, p.table, p.lengths, p.row.dv, plan, softmax_scale=p.scale
+    )[0]
+
+
+def compiled_gather(p: Problem) -> Call:
+    gather = torch.compile(lambda k, v, slots: (k.flatten(0, 1)[slots], v.flatten(0, 1)[slots]), dynamic=False)
+    return lambda x: gather(x.k_cache, x.v_cache, p.slots)
+
+
+def flashinfer_append(p: Problem) -> Call:
+    from flashinfer import append_paged_kv_cache
+
+    positions = torch.arange(p.tokens, dtype=torch.int32, device="cuda")
+    seqs, last_page = torch.zeros_like(positions), (p.lengths - 1) % p.page + 1
+    return lambda x: append_paged_kv_cache(
+        x.k, x.v, seqs, positions, (x.k_cache, x.v_cache), p.page_ids, p.page_offsets, last_page, "NHD"
+    )
+
+
+def vllm_store(p: Problem) -> Call:
+    from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
+
+    one = torch.ones((), device="cuda")
+    return lambda x: triton_reshape_and_cache_flash(x.k, x.v, x.k_cache, x.v_cache, p.slots, "auto", one, one)
+
+
+def flashinfer_rope(p: Rope, in_place: bool) -> Call:
+    from flashinfer import apply_rope_with_cos_sin_cache, apply_rope_with_cos_sin_cache_inplace
+
+    rotate = apply_rope_with_cos_sin_cache_inplace if in_place else apply_rope_with_cos_sin_cache
+    return lambda x: rotate(p.positions, x.q.flatten(1), x.k.flatten(1), p.row.d, p.cos_sin, True) or (x.q, x.k)
+
+
+def flashinfer_rope_and_append(p: RopeAndStore, in_place: bool) -> Call:
+    rotate, append = flashinfer_rope(p, in_place), flashinfer_append(p)
+
+    def call(x: Inputs) -> Tensor:
+        q, k = rotate(x)
+        append(Inputs(k=k.view(x.k.shape), v=x.v, k_cache=x.k_cache, v_cache=x.v_cache))
+        return q
+
+    return call
+
+
+def gather_and_sdpa(p: Attention) -> Call:
+    """In float32, for batches of equal lengths."""
+    batch, queries = len(p.query_lens), p.query_lens[0]
+
+    def call(x: Inputs) -> Tensor:
+        q = x.q.unflatten(0, (batch, queries)).transpose(1, 2).float()
+        k, v = (cache[p.table].flatten(1, 2).transpose(1, 2).float() for cache in (x.k_cache, x.v_cache))
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=True)
+        return out.transpose(1, 2).to(p.row.dtype)
+
+    return call
+
+
+Builders = dict[str, Callable[[Any], Call]]
+
+
+def _both_ways(builder: Callable[..., Call]) -> Builders:
+    return {
+        "FlashInfer": functools.partial(builder, in_place=True),
+        "FlashInfer, out of place": functools.partial(builder, in_place=False),
+    }
+
+
+_FA3: Builders = {f"FA3, num_splits={n}": functools.partial(flash_attention_3, splits=n) for n in (0, 1, 32)}
+
+BY_KIND: dict[str, Builders] = {
+    "decode": {**_FA3, "FlashInfer XQA": flashinfer_xqa, "FlashInfer": flashinfer_batch, "vLLM Triton": vllm_triton},
+    "prefill": {**_FA3, "FlashInfer": flashinfer_batch, "vLLM Triton": vllm_triton},
+    "mla": {**_FA3, "FlashInfer": flashinfer_mla, "FlashMLA": flash_mla},
+    "load": {"torch.compile": compiled_gather},
+    "store": {"FlashInfer": flashinfer_append, "vLLM Triton": vllm_store},
+    "rope": _both_ways(flashinfer_rope),
+    "rope_and_store": _both_ways(flashinfer_rope_and_append),
+}
+ON_CPU: Builders = {"gather + SDPA": gather_and_sdpa}

@@ -1,0 +1,212 @@
+"""A row's tensors, our call on them, and the float32 result that every contender must reach before it is timed."""
+
+import itertools
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import npu_paged_ops as ops
+from benchmarks.rows import Row
+
+COLD_BYTES = 256 << 20  # a timed graph rotates over this much input, five times an H100's L2
+
+Inputs = SimpleNamespace  # one copy of the data; tables and lengths belong to the problem
+Call = Callable[[Inputs], Any]  # returns what it wrote: a tensor or a tuple of them
+
+
+class Problem:
+    bytes_read: int
+    bytes_written = 0  # counted only where it rivals what is read
+    flops = 0
+    tolerance = 0.01  # of the error's norm, over the result's
+
+    def __init__(self, row: Row, page: int, device: str) -> None:
+        self.row, self.page, self.device = row, page, device
+        self.tokens = sum(row.lengths)
+        counts = [math.ceil(length / page) for length in row.lengths]
+        self.blocks = sum(counts)
+        self.page_ids = torch.randperm(self.blocks, device=device).int()
+        self.page_offsets = self.integers([0, *itertools.accumulate(counts)])
+        self.table = self.integers([[0] * max(*counts, row.table_tokens // page)] * len(counts))
+        for table_row, ids in zip(self.table, self.page_ids.split(counts), strict=True):
+            table_row[: len(ids)] = ids
+        self.lengths = self.integers(row.lengths)
+        self.seq_slots = [
+            (ids.long()[:, None] * page + torch.arange(page, device=device)).flatten()[:length]
+            for ids, length in zip(self.page_ids.split(counts), row.lengths, strict=True)
+        ]
+        self.slots = torch.cat(self.seq_slots)
+
+    def integers(self, values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.row.dtype, device=self.device)
+
+    def caches(self) -> dict[str, Tensor]:
+        shape = (self.blocks, self.page, self.row.kv_heads)
+        return {"k_cache": self.random(*shape, self.row.d), "v_cache": self.random(*shape, self.row.dv)}
+
+    def rows(self) -> dict[str, Tensor]:
+        shape = (self.tokens, self.row.kv_heads)
+        return {"k": self.random(*shape, self.row.d), "v": self.random(*shape, self.row.dv)}
+
+    def copies(self) -> list[Inputs]:
+        return [self.inputs() for _ in range(math.ceil(COLD_BYTES / self.bytes_read) if self.device != "cpu" else 1)]
+
+    def check(self, call: Call) -> None:
+        x = self.inputs()
+        expected = self.expected(x)
+        result = self.observed(x, call(x))
+        for got, wanted in zip(result, expected, strict=True):
+            error = (got.float().reshape(wanted.shape) - wanted).norm() / wanted.norm()
+            if not error <= self.tolerance:
+                raise AssertionError(f"{self.row.name}: relative error {error:.3g}")
+
+    def observed(self, x: Inputs, result: Any) -> tuple[Tensor, ...]:
+        return (result,) if isinstance(result, Tensor) else tuple(result)
+
+    def inputs(self) -> Inputs:
+        raise NotImplementedError
+
+    def expected(self, x: Inputs) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def ours(self, x: Inputs) -> Any:
+        raise NotImplementedError
+
+
+class Attention(Problem):
+    """Decode, prefill and MLA. MLA's V is a view of its K."""
+
+    def __init__(self, row: Row, page: int, device: str) -> None:
+        super().__init__(row, page, device)
+        self.query_lens = row.query_lens or (1,) * len(row.lengths)
+        self.cu_seqlens_q = self.integers([0, *itertools.accumulate(self.query_lens)])
+        self.scale = row.d**-0.5
+        self.sinks = self.random(row.heads).float() if row.sinks else None
+        visible = [min(length, row.window or length) for length in row.lengths]
+        token_bytes = row.kv_heads * (row.d + (0 if row.kind == "mla" else row.dv)) * (1 if row.float8 else 2)
+        self.bytes_read = sum(visible) * token_bytes + sum(self.query_lens) * row.heads * row.d * 2
+        pairs = sum(q * k - q * (q - 1) // 2 for q, k in zip(self.query_lens, visible, strict=True))
+        self.flops = 2 * pairs * row.heads * (row.d + row.dv)
+        self.options: dict[str, Any] = {"scale": self.scale}
+        self.options |= {"window": row.window, "sinks": self.sinks} if row.window or row.sinks else {}
+        self.options |= {"batch_invariant": True} if row.batch_invariant else {}
+        self.cache_scale = 1 / 32 if row.float8 else 1.0
+        if row.float8:
+            self.options |= {name: torch.tensor(self.cache_scale, device=device) for name in ("k_scale", "v_scale")}
+
+    def inputs(self) -> Inputs:
+        row, tokens = self.row, sum(self.query_lens)
+        x = Inputs(q=self.random(tokens, row.heads, row.d), out=self.random(tokens, row.heads, row.dv), **self.caches())
+        if row.kind == "mla":
+            x.v_cache, x.rope_cache = x.k_cache.split([row.dv, row.d - row.dv], -1)
+            x.q_nope, x.q_rope = x.q.split([row.dv, row.d - row.dv], -1)
+        if row.float8:
+            x.k_cache, x.v_cache = ((c / self.cache_scale).to(torch.float8_e4m3fn) for c in (x.k_cache, x.v_cache))
+        return x
+
+    def expected(self, x: Inputs) -> tuple[Tensor, ...]:
+        row, outs = self.row, []
+        caches = [c.flatten(0, 1).to(row.dtype) for c in (x.k_cache, x.v_cache)]
+        for slots, q in zip(self.seq_slots, x.q.split(self.query_lens), strict=True):
+            k, v = (c[slots].float() * self.cache_scale for c in caches)
+            keys = torch.arange(len(slots), device=self.device)
+            for part, positions in zip(q.split(512), keys[-len(q) :].split(512), strict=True):
+                scores = torch.einsum("tkgd,skd->kgts", part.float().unflatten(1, (row.kv_heads, -1)), k) * self.scale
+                distance = positions[:, None] - keys
+                scores.masked_fill_((distance < 0) | (distance >= (row.window or len(keys))), -math.inf)
+                lse = scores.logsumexp(-1, keepdim=True)
+                if self.sinks is not None:
+                    lse = lse.logaddexp(self.sinks.view(row.kv_heads, -1, 1, 1))
+                outs.append(torch.einsum("kgts,skd->tkgd", (scores - lse).exp(), v).flatten(1, 2))
+        return (torch.cat(outs),)
+
+    def ours(self, x: Inputs) -> Any:
+        if self.row.kind == "decode":
+            return ops.paged_decode(x.q, x.k_cache, x.v_cache, self.table, self.lengths, out=x.out, **self.options)
+        if self.row.kind == "mla":
+            return ops.mla_decode(
+                x.q_nope, x.q_rope, x.v_cache, x.rope_cache, self.table, self.lengths, out=x.out, **self.options
+            )
+        return ops.paged_prefill(
+            x.q, x.k_cache, x.v_cache, self.table, self.lengths, self.cu_seqlens_q, out=x.out, **self.options
+        )
+
+
+class Load(Problem):
+    tolerance = 0.0
+
+    def __init__(self, row: Row, page: int, device: str) -> None:
+        super().__init__(row, page, device)
+        self.bytes_read = self.bytes_written = self.tokens * row.kv_heads * (row.d + row.dv) * 2
+
+    def inputs(self) -> Inputs:
+        return Inputs(**self.caches(), **self.rows())
+
+    def expected(self, x: Inputs) -> tuple[Tensor, ...]:
+        return tuple(cache.flatten(0, 1)[self.slots].float() for cache in (x.k_cache, x.v_cache))
+
+    def ours(self, x: Inputs) -> Any:
+        return ops.paged_cache_load(x.k_cache, x.v_cache, self.table, self.lengths, key=x.k, value=x.v)
+
+
+class Store(Load):
+    def expected(self, x: Inputs) -> tuple[Tensor, ...]:
+        return x.k.float(), x.v.float()
+
+    def observed(self, x: Inputs, result: Any) -> tuple[Tensor, ...]:
+        return super().expected(x)
+
+    def ours(self, x: Inputs) -> Any:
+        ops.paged_cache_store(x.k, x.v, x.k_cache, x.v_cache, self.slots)
+
+
+class Rope(Problem):
+    """Q and K side by side in one tensor, as a fused projection leaves them."""
+
+    def __init__(self, row: Row, page: int, device: str) -> None:
+        super().__init__(row, page, device)
+        self.bytes_read = self.bytes_written = self.tokens * (row.heads + row.kv_heads) * row.d * 2
+        self.positions = torch.arange(self.tokens, device=device)
+        angles = self.positions[:, None] * 1e4 ** -torch.linspace(0, 1, row.d // 2, device=device)
+        self.cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+        self.cos, self.sin = self.cos_sin.chunk(2, 1)
+
+    def inputs(self) -> Inputs:
+        qk = self.random(self.tokens, self.row.heads + self.row.kv_heads, self.row.d)
+        return Inputs(qk=qk, q=qk[:, : self.row.heads], k=qk[:, self.row.heads :])
+
+    def expected(self, x: Inputs) -> tuple[Tensor, ...]:
+        (a, b), cos, sin = x.qk.float().chunk(2, -1), self.cos[:, None], self.sin[:, None]
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).split([self.row.heads, self.row.kv_heads], 1)
+
+    def ours(self, x: Inputs) -> Any:
+        ops.rope(x.qk, self.positions, self.cos, self.sin, out=x.qk)
+        return x.q, x.k
+
+
+class RopeAndStore(Rope):
+    def inputs(self) -> Inputs:
+        return Inputs(**vars(super().inputs()), v=self.rows()["v"], **self.caches())
+
+    def expected(self, x: Inputs) -> tuple[Tensor, ...]:
+        return (*super().expected(x), x.v.float())
+
+    def observed(self, x: Inputs, result: Any) -> tuple[Tensor, ...]:
+        return result, x.k_cache.flatten(0, 1)[self.slots], x.v_cache.flatten(0, 1)[self.slots]
+
+    def ours(self, x: Inputs) -> Any:
+        ops.rope_and_store(x.q, x.k, x.v, self.positions, self.cos, self.sin, x.k_cache, x.v_cache, self.slots)
+        return x.q
+
+
+def build(row: Row, page: int, device: str) -> Problem:
+    torch.manual_seed(0)
+    kinds = {"load": Load, "store": Store, "rope": Rope, "rope_and_store": RopeAndStore}
+    return kinds.get(row.kind, Attention)(row, page, device)
