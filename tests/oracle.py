@@ -179,4 +179,7 @@ def assert_rounded(actual, expected, name="result"):
 
 def assert_same_bits(actual, expected, name="result"):
     assert actual.dtype == expected.dtype, f"{name} is {actual.dtype}, expected {expected.dtype}"
-    assert_within(bits(actual), bits(expected).double(), 0, f"bits of {name}")
+    actual, expected = bits(actual).to(expected.device), bits(expected)
+    if not torch.equal(actual, expected):
+        assert_within(actual, expected.double(), 0, f"bits of {name}")
+        raise AssertionError(f"{name} differs in bits that float64 cannot hold")

@@ -32,9 +32,18 @@ class PrivateCalls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def private_call(backend, operator, case):
+    """The one private operator that a public function calls, and its arguments."""
+    with PrivateCalls() as seen:
+        getattr(npu_paged_ops, operator)(**Mirror(backend.device)(case))
+    (call,) = seen.calls
+    return call
+
+
 def every_option(rows):
     options = {"scale": 0.3, "window": 20, "softcap": 9.0, "sinks": torch.randn(4), "alibi_slopes": torch.rand(4)}
-    return options | {"bias": torch.randn(rows, 1, 64), "k_scale": torch.rand(2), "v_scale": 2.0, "return_lse": True}
+    options.update(bias=torch.randn(rows, 1, 64), k_scale=torch.rand(2), v_scale=2.0)
+    return options | {"batch_invariant": True, "return_lse": True}
 
 
 @pytest.mark.parametrize(
@@ -47,10 +56,17 @@ def every_option(rows):
     ],
 )
 def test_opcheck(backend, operator, options):
-    with PrivateCalls() as seen:
-        getattr(npu_paged_ops, operator)(**Mirror(backend.device)(valid_call(operator) | options))
-    ((overload, args),) = seen.calls
-    torch.library.opcheck(overload, args)
+    torch.library.opcheck(*private_call(backend, operator, valid_call(operator) | options))
+
+
+@pytest.mark.parametrize("operator", ["paged_cache_store", "rope_and_store", "paged_decode", "paged_prefill"])
+def test_opcheck_with_float8_caches(backend, operator):
+    """Without opcheck's schema test, whose own comparison has no float8 kernel."""
+    case = {name: x.to(F8) if name.endswith("_cache") else x for name, x in valid_call(operator).items()}
+    overload, args = private_call(backend, operator, case | {"k_scale": torch.rand(2), "v_scale": 0.5})
+    torch.library.opcheck(
+        overload, args, test_utils=("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])

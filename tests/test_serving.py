@@ -64,6 +64,14 @@ def test_graph_replays_with_options(backend, operator, variant):
 
 
 @only("cuda")
+def test_graph_replays_mla_with_one_query_a_sequence(backend):
+    cases = changing_batches("mla_decode")
+    for case in cases:
+        case.update({name: case[name][:3] for name in ("q_nope", "q_rope", "out")}, cu_seqlens_q=None)
+    check_replays("mla_decode", cases)
+
+
+@only("cuda")
 def test_graph_writes_padded_batch_rows(backend):
     case = valid_call("paged_decode", [3, 9]) | {"return_lse": True}
     check_replays("paged_decode", [case, case | {"context_lens": ints([3, 0]), "out": nans(2, 4, 32)}])
