@@ -52,7 +52,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
 
 def _restart_without_torch_npu(parser: argparse.ArgumentParser) -> None:
     """Where torch_npu is installed, `import torch` has already imported it, and that cannot be undone."""
-    if "torch_npu" not in sys.modules:
+    if sys.modules.get("torch_npu") is None:
         return
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD") == "0":
         parser.error("the real torch_npu was imported at start-up, so nothing can stand in for it")

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 # On the CPU, "npu" becomes "cpu:0", which a script can pass around and we can still tell from the host.
 _CPU_AS_NPU = torch.device("cpu", 0)
 _TAKE_A_POSITIONAL_DEVICE = (Tensor.to, torch.device, torch._C._nn._parse_to)
+_RESTORE_PRIORITY = 15  # any number that PyTorch's own devices do not have
 
 
 def translate(device: Any, device_type: str) -> Any:
@@ -32,16 +33,24 @@ class _Translation(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if torch.compiler.is_compiling():  # the compiler traces this function, so it gets the simplest path
+            if "device" in kwargs:
+                kwargs["device"] = self._for_compiler(kwargs["device"])
+            return func(*[self._for_compiler(x) for x in args], **kwargs)
         if func is torch.device:
-            args = _as_one_device(*args, **kwargs)
-            kwargs = {}
+            args, kwargs = _as_one_device(*args, **kwargs), {}
         if func in _TAKE_A_POSITIONAL_DEVICE:
             args = tuple(translate(x, self.device_type) for x in args)
         if "device" in kwargs:
             kwargs["device"] = translate(kwargs["device"], self.device_type)
-        if self.device_type == "cuda" or torch.compiler.is_compiling():
-            return func(*args, **kwargs)
-        return _with_separate_memory(func, args, kwargs)
+        return func(*args, **kwargs) if self.device_type == "cuda" else _with_separate_memory(func, args, kwargs)
+
+    def _for_compiler(self, x: Any) -> Any:
+        """To fake tensors, "cpu:0" and "cpu" are two devices."""
+        if not isinstance(x, (str, torch.device)):
+            return x
+        x = translate(x, self.device_type)
+        return "cpu" if str(x) == "cpu:0" else x
 
 
 def _as_one_device(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -60,7 +69,7 @@ def _with_separate_memory(func: Callable[..., Any], args: tuple[Any, ...], kwarg
     if func is Tensor.cpu:
         result = func(*args, **kwargs)
         return result.clone() if result is args[0] else result
-    device = kwargs.get("device", args[1] if func is Tensor.to and len(args) > 1 else None)
+    device: Any = kwargs.get("device", args[1] if func is Tensor.to and len(args) > 1 else None)
     on_cpu = isinstance(device, (str, torch.device)) and torch.device(device).type == "cpu"
     if not on_cpu or func is torch._C._nn._parse_to:
         return func(*args, **kwargs)
@@ -100,6 +109,13 @@ def install(device_type: str) -> None:
     def module_npu(self: torch.nn.Module, device: Any = None) -> torch.nn.Module:
         return self.to(translate(target(device), device_type))
 
+    def restore(storage: Any, location: str) -> Any:  # what was saved on an NPU, or is loaded onto one
+        moved = translate(location, device_type)
+        if moved == location:
+            return None
+        return torch.serialization.default_restore_location(storage, "cpu" if device_type == "cpu" else moved)
+
+    torch.serialization.register_package(_RESTORE_PRIORITY, lambda storage: None, restore)
     start_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def start_translating_thread(thread: threading.Thread) -> None:  # a mode holds for one thread

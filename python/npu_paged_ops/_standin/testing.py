@@ -85,7 +85,7 @@ class TestCase(unittest.TestCase):
         if not close:
             self.fail(self._formatMessage(message, f"results differ by up to {error.max():.3g}, beyond {tolerance}"))
 
-    def assertEqual(  # type: ignore[override]
+    def assertEqual(
         self, x: Any, y: Any, prec: Any = None, message: str = "", allow_inf: bool = False,
         exact_dtype: bool | None = None,
     ) -> None:  # fmt: skip

@@ -62,6 +62,6 @@ __all__ = [
     "npu_self_attention_prefix_encoder",
 ]
 
-if hasattr(_torch_npu, "atb"):
-    for _name in ("npu_paged_prefill", "npu_paged_decode", "npu_rope"):
-        vars(_torch_npu.atb).setdefault(_name, globals()[_name])
+for _name in ("npu_paged_prefill", "npu_paged_decode", "npu_rope"):
+    if _torch_npu is not None and hasattr(_torch_npu, "atb") and not hasattr(_torch_npu.atb, _name):
+        setattr(_torch_npu.atb, _name, globals()[_name])

@@ -45,7 +45,8 @@ def _output_and_lse(q_nope: Tensor, q_rope: Tensor, return_lse: bool, **_: Any) 
 @adapter(f"{_NAME}({_INPUTS}, *, {_MODES}) -> Tensor", fake=_output, names=_NAMES)
 @adapter(f"{_NAME}.out({_INPUTS}, *, {_MODES}, Tensor(a!) output) -> Tensor(a!)", names=_NAMES)
 def attention(*inputs: Any, **options: Any) -> Tensor:
-    return attention_with_lse(*inputs, False, **options)[0]
+    options["return_lse"] = False
+    return attention_with_lse(*inputs, **options)[0]
 
 
 @adapter(f"{_NAME}.lse({_WITH_LSE}, Tensor? workspace=None) -> (Tensor, Tensor)", fake=_output_and_lse, names=_NAMES)
@@ -90,7 +91,8 @@ def attention_with_lse(
     q_nope = _layouts.first_rows("q_nope", _layouts.dense(q_nope), batch.tokens, source)
     q_rope = _layouts.first_rows("q_rope", _layouts.dense(q_rope), batch.tokens, source)
     with _layouts.writing("output", _layouts.first_rows("output", output, batch.tokens, source), written) as out:
-        tensors, options = (q_nope, q_rope, ctkv, k_rope), {"scale": qk_scale, "out": out, "return_lse": True}
+        tensors = q_nope, q_rope, ctkv, k_rope
+        options: dict[str, Any] = {"scale": qk_scale, "out": out, "return_lse": True}
         if calc_type == "calc_type_spec":
             _, new_lse = _speculative(tensors, block_tables, batch, mask_type, mask, options)
         else:

@@ -72,9 +72,9 @@ def _fake(results: Callable[..., Any] | None, schema: torch.FunctionSchema) -> C
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(parameters, args, strict=False), **kwargs)
-        for name in written:  # for the reason given in `pin_written_views`
-            if given.get(name) is not None:
-                for size in given[name].shape[0 if name.endswith("_cache") else 1 :]:
+        for name in written:  # all sizes but token counts become constants, for the reason in `pin_written_views`
+            if (x := given.get(name)) is not None:
+                for size in x.shape[0 if name.endswith("_cache") else max(x.dim() - 2, 1) :]:
                     operator.index(size)
         if results is not None:
             return results(**given)
