@@ -97,21 +97,22 @@ def test_a_compiled_call_equals_an_eager_one(overload):
 
 
 def layer(qkv, pool, positions, table, slots, block_table, lengths, out):
-    query, key, value = qkv.split([128, 64, 64], dim=1)
+    query, key, value = qkv.unbind(1)
     key_cache, value_cache = pool.unbind(1)
     atb._npu_rotary_embedding(positions, query, key, 32, table, True)
-    atb._npu_reshape_and_cache(key.view(-1, 2, 32), value.view(-1, 2, 32), key_cache, value_cache, slots)
-    atb._npu_paged_attention(query.view(-1, 4, 32), key_cache, value_cache, 2, 4, SCALE, block_table, lengths, out)
-    return atb.npu_paged_decode(query.view(-1, 4, 32), key_cache, value_cache, block_table, lengths, scale=SCALE)
+    atb._npu_reshape_and_cache(key, value, key_cache, value_cache, slots)
+    atb._npu_paged_attention(query, key_cache, value_cache, 4, 4, SCALE, block_table, lengths, out)
+    return atb.npu_paged_decode(query, key_cache, value_cache, block_table, lengths, scale=SCALE)
 
 
 def test_a_compiled_layer_writes_views_where_they_lie():
+    """Inductor loses the offset of a written view whose sizes are symbolic."""
     torch.compiler.reset()
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
-    for batch, blocks in ((3, 5), (5, 7)):
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, options={"compile_threads": 1})
+    for batch, blocks in ((5, 7), (6, 9)):
         rows = torch.arange(batch)
-        eager = [randn(batch, 256), randn(blocks, 2, 16, 2, 32), rows, randn(10, 32), rows * 17, rows[:, None] + 0]
-        eager += [rows + 1, randn(batch, 4, 32)]
+        eager = [randn(batch, 3, 4, 32), randn(blocks, 2, 16, 4, 32), rows, randn(10, 32), rows * 17]
+        eager += [rows[:, None].clone(), rows + 1, randn(batch, 4, 32)]
         traced = [x.clone() for x in eager]
         torch.testing.assert_close([compiled(*traced), *traced], [layer(*eager), *eager], rtol=0, atol=0)
 
