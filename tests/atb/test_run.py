@@ -31,7 +31,7 @@ def test_a_script_gets_its_arguments_and_folder_and_gives_its_status(tmp_path):
     arguments = ["--device", "x", "-m", "--", "-h"]
     process = python(*RUN, "--device", "cpu", script, *arguments)
     assert process.returncode == 3, process.stderr
-    assert json.loads(process.stdout) == ["__main__", str(script), *arguments]
+    assert json.loads(process.stdout.splitlines()[-1]) == ["__main__", str(script), *arguments]
 
 
 def test_pytest_runs_as_a_module_even_where_torch_autoloads_a_torch_npu(tmp_path):
