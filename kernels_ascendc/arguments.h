@@ -1,0 +1,175 @@
+// What the host tells the kernels. Each kernel takes one of these structs by value, so nothing is copied to the device.
+//
+// CANN's stub generator lifts the structs out of this file by their text. They must stay in the global namespace and
+// hold only numbers, arrays of numbers and each other.
+#pragma once
+
+#include <cstdint>
+
+namespace npo {
+
+enum Dtype : int32_t { kAbsent, kFloat32, kFloat16, kBFloat16, kInt8, kInt32, kUInt32, kInt64 };
+
+constexpr uint32_t kBlockBytes = 32;  // the unit of UB and L1 addresses
+constexpr uint32_t kCubeSide = 16;    // rows of a cube tile
+
+// Buffer sizes that both the kernels and their tiling depend on.
+constexpr uint32_t kLoadSlotBytes = 40 * 1024;
+constexpr uint32_t kTokenSlotBytes = 16 * 1024;
+constexpr uint32_t kTableSlotValues = 1024;  // of cos, and of sin
+constexpr uint32_t kMaxVectorCols = 1024;    // a row of floats must span at most 255 blocks
+constexpr uint32_t kMaxVectorRows = 128;
+constexpr uint32_t kMergeSlotValues = 4096;
+constexpr uint32_t kMaxTileRows = 128;  // of an attention tile, which two vector cores share
+constexpr uint32_t kMaxCoreRows = kMaxTileRows / 2;
+constexpr uint32_t kMaxStepKeys = 512;
+constexpr uint32_t kAccumulatorValues = 16 * 1024;
+
+// The cost of attention is counted in units of `loadKeys` keys.
+constexpr int64_t kOverheadUnits = 1;  // of starting and finishing a tile
+constexpr int64_t kLeastUnits = 4;     // in a core's share; fewer would not repay a cut
+
+// A core's share of attention has two phases, and may begin and end inside a tile in each.
+constexpr uint32_t kPhases = 2;
+constexpr uint32_t kPartialsPerCore = 2 * kPhases;
+constexpr uint32_t kRecordWords = 8;
+
+}  // namespace npo
+
+struct NpoTensor {
+    uint64_t address;
+    uint64_t span;      // bytes from the first element to the end of the last
+    int64_t stride[3];  // in elements; the dense last axis of data has no entry
+    int64_t dtype;
+};
+
+// How much of a [T, H, D] tensor one UB buffer takes.
+struct NpoBlocking {
+    uint32_t tokens;
+    uint32_t heads;
+    uint32_t cols;
+};
+
+// K's or V's. The load moves bytes, so sizes and strides count bytes.
+struct NpoLoadPass {
+    NpoTensor cache;
+    NpoTensor rows;
+    NpoBlocking blocking;
+    uint32_t size;
+};
+
+struct NpoLoadArgs {
+    NpoLoadPass pass[2];
+    NpoTensor table;
+    NpoTensor lengths;
+    NpoTensor starts;
+    int64_t blocks;
+    int32_t batch;
+    int32_t rows;
+    int32_t capacity;  // tokens that a row of the table holds
+    int32_t pageSize;
+    uint32_t heads;
+    uint32_t cumsum;
+};
+
+// Takes the tokens of `source` to `target`, rotating and dividing them on the way if asked.
+struct NpoTokenPass {
+    NpoTensor source;  // [T, H, D]
+    NpoTensor target;  // [T, H, D], or a cache if `paged`
+    NpoTensor scale;   // one divisor a head
+    NpoBlocking blocking;
+    float divisor;  // if `scaled` without `scale`
+    uint32_t heads;
+    uint32_t size;
+    uint32_t rotated;
+    uint32_t scaled;
+    uint32_t paged;
+    uint32_t reserved;
+};
+
+struct NpoTokenArgs {
+    NpoTokenPass pass[3];
+    NpoTensor slots;
+    NpoTensor positions;
+    NpoTensor cos;
+    NpoTensor sin;
+    int64_t slotCount;
+    int64_t tableRows;
+    int64_t pageSize;
+    uint32_t passes;
+    uint32_t tokens;
+    uint32_t pairs;  // R / 2
+    uint32_t interleaved;
+};
+
+struct NpoMergeArgs {
+    NpoTensor outA;
+    NpoTensor lseA;
+    NpoTensor outB;
+    NpoTensor lseB;
+    NpoTensor out;
+    NpoTensor lse;
+    NpoBlocking blocking;
+    uint32_t tokens;
+    uint32_t heads;
+    uint32_t size;
+};
+
+struct NpoAttentionTiling {
+    uint32_t tileTokens;  // a tile is tileTokens x tileHeads queries of one sequence and one KV head
+    uint32_t tileHeads;
+    uint32_t loadKeys;  // keys in one slot of L1; a power of 2
+    uint32_t stepKeys;  // keys between two handovers of cube and vector cores
+    uint32_t slots;
+    uint32_t keyPitch;     // padded channels of a key, its rope part included
+    uint32_t valuePitch;   // and of a value
+    uint32_t chunkValues;  // scores that a vector core holds at once
+    uint32_t cores;        // cube cores in the launch
+    uint32_t cuts;         // whether a tile's keys may be shared among cores
+
+    // Workspace, in bytes. Each cube core has `coreBytes`; the offsets are within those.
+    uint32_t rows;  // the most that a tile of this call can have, rounded up
+    uint32_t weightsAt;
+    uint32_t productsAt;
+    uint32_t partialsAt;
+    uint32_t recordsAt;
+    uint32_t coreBytes;
+};
+
+// Decode, prefill and MLA. MLA has the rope tensors and no value cache.
+struct NpoAttentionArgs {
+    NpoTensor query;
+    NpoTensor queryRope;
+    NpoTensor keyCache;
+    NpoTensor ropeCache;
+    NpoTensor valueCache;
+    NpoTensor keyTable;
+    NpoTensor valueTable;
+    NpoTensor lengths;
+    NpoTensor queryStarts;
+    NpoTensor sinks;
+    NpoTensor slopes;
+    NpoTensor bias;
+    NpoTensor keyScale;
+    NpoTensor valueScale;
+    NpoTensor out;
+    NpoTensor lse;
+    NpoTensor workspace;
+    NpoAttentionTiling tiling;
+    int64_t keyBlocks;
+    int64_t valueBlocks;
+    int32_t batch;
+    int32_t tokens;
+    int32_t capacity;  // the longest context that the tables and the bias cover
+    int32_t pageSize;
+    int32_t window;  // 0 for none
+    uint32_t causal;
+    uint32_t kvHeads;
+    uint32_t group;  // query heads on a KV head
+    uint32_t keySize;
+    uint32_t ropeSize;
+    uint32_t valueSize;
+    float scoreFactor;
+    float valueFactor;
+    float softcap;  // 0 for none
+};

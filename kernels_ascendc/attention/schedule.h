@@ -1,0 +1,279 @@
+// Which core attends to what, worked out on the device from the lengths.
+//
+// All tiles are laid end to end, each as long as its keys cost, and every cube core takes an equal stretch. A tile that
+// a boundary falls into is cut, and its pieces are combined afterwards. Sequences with few queries are bound by memory
+// and the others by arithmetic, so the two kinds are shared out separately, in two phases: the balance then does not
+// depend on what one costs relative to the other. A cube core and its vector cores each walk the same schedule.
+#pragma once
+
+#include "../common/base.h"
+
+namespace npo {
+
+// Queries on one KV head. Row r is token r / heads.count, head r % heads.count.
+struct Tile {
+    Range tokens;  // rows of the query tensor
+    Range heads;
+
+    __aicore__ inline uint32_t RowCount() const { return tokens.count * heads.count; }
+
+    // Consecutive rows, for one of `parts` cores.
+    __aicore__ inline Tile Part(uint32_t index, uint32_t parts) const {
+        Tile part = *this;
+        Range& axis = tokens.count > 1 ? part.tokens : part.heads;
+        const Range share = EvenPart(axis.count, index, parts);
+        axis = {axis.first + share.first, share.count};
+        return part;
+    }
+
+    __aicore__ inline uint32_t FirstRowOf(const Tile& part) const {
+        return (part.tokens.first - tokens.first) * heads.count + part.heads.first - heads.first;
+    }
+};
+
+// A tile and some of its keys.
+struct Step {
+    Tile tile;
+    int32_t seq;
+    uint32_t kvHead;
+    int32_t position;  // of the tile's first token in its sequence
+    Range keys;        // empty for a tile that sees none
+    uint32_t parity;   // consecutive steps use different buffers
+    bool first;        // of this core's piece of the tile
+    bool last;
+    Range cores;  // all that have a piece of the tile
+    uint32_t phase;
+};
+
+class Schedule {
+public:
+    __aicore__ inline Schedule(const NpoAttentionArgs& args, uint32_t core)
+        : args_(args),
+          lengths_(args.lengths),
+          queryStarts_(args.queryStarts),
+          core_(core),
+          headTiles_(DivUp(args.group, args.tiling.tileHeads)),
+          lanes_(args.kvHeads * headTiles_) {
+        while ((1u << unitShift_) < args.tiling.loadKeys) {
+            ++unitShift_;
+        }
+        Rewind();
+        while (NextSequence()) {
+            const uint32_t phase = PhaseOfSequence();
+            total_[phase] += LaneCost() * lanes_;
+            heaviest_[phase] = Most(heaviest_[phase], Weight(Least(queries_.count, args.tiling.tileTokens)));
+        }
+    }
+
+    __aicore__ inline bool Next(Step& step) {
+        const bool first = left_.count == 0;
+        if (first && !NextPiece()) {
+            return false;
+        }
+        step_.first = first;
+        step_.keys = {left_.first, Least(left_.count, args_.tiling.stepKeys)};
+        left_ = {left_.first + step_.keys.count, left_.count - step_.keys.count};
+        step_.last = left_.count == 0;
+        step_.parity ^= 1;
+        step = step_;
+        return true;
+    }
+
+private:
+    static constexpr uint32_t kFewRows = 32;
+
+    // Of one unit: loading keys costs about what multiplying them with 64 rows does.
+    __aicore__ inline int64_t Weight(uint32_t tokens) const {
+        return 4 + DivUp(tokens * args_.tiling.tileHeads, kCubeSide);
+    }
+
+    __aicore__ inline int64_t Units(const Range& keys) const {
+        return Most((keys.count + args_.tiling.loadKeys - 1) >> unitShift_, 1u);
+    }
+
+    __aicore__ inline void Rewind() {
+        seq_ = -1;
+        queries_ = {0, 0};
+    }
+
+    // Skips sequences without queries. Rows that belong to none come last, as a sequence without keys.
+    __aicore__ inline bool NextSequence() {
+        while (seq_ < args_.batch) {
+            const uint32_t taken = queries_.first + queries_.count;
+            if (++seq_ == args_.batch) {
+                queries_ = {taken, args_.tokens - taken};
+                length_ = 0;
+            } else {
+                queries_ = Given(args_.queryStarts) ? queryStarts_.Between(seq_, taken, args_.tokens) : Range{taken, 1};
+                length_ = Within<int64_t>(lengths_.At(seq_), 0, args_.capacity);
+            }
+            if (queries_.count > 0) {
+                return true;
+            }
+        }
+        return false;
+    }
+
+    __aicore__ inline uint32_t PhaseOfSequence() const {
+        return queries_.count == 1 || static_cast<uint64_t>(queries_.count) * args_.group <= kFewRows ? 0 : 1;
+    }
+
+    __aicore__ inline uint32_t TokensFrom(uint32_t token) const {
+        return Least(args_.tiling.tileTokens, queries_.count - token);
+    }
+
+    __aicore__ inline int32_t Position(uint32_t token) const {
+        return length_ - static_cast<int32_t>(queries_.count - token);
+    }
+
+    // The keys that any query of the tile at `token` sees.
+    __aicore__ inline Range Visible(uint32_t token) const {
+        const int64_t position = Position(token);
+        const int64_t stop = args_.causal ? Most<int64_t>(position + TokensFrom(token), 0) : length_;
+        const int64_t start = args_.window > 0 ? Most<int64_t>(position - args_.window + 1, 0) : 0;
+        return {static_cast<uint32_t>(start), static_cast<uint32_t>(stop - start)};
+    }
+
+    // A lane is all the sequence's tiles on one run of heads. Its lanes cost the same.
+    __aicore__ inline int64_t LaneCost() const {
+        int64_t cost = 0;
+        for (uint32_t token = 0; token < queries_.count; token += args_.tiling.tileTokens) {
+            cost += (kOverheadUnits + Units(Visible(token))) * Weight(TokensFrom(token));
+        }
+        return cost;
+    }
+
+    // Neighbouring cores take the phases in opposite orders, so that memory and cubes are busy at the same time.
+    __aicore__ inline void BeginPhase() {
+        const uint32_t phase = step_.phase = (phasesBegun_++ + core_) % kPhases;
+        share_ = Most(DivUp<int64_t>(total_[phase], args_.tiling.cores), kLeastUnits * heaviest_[phase]);
+        begin_ = Least(share_ * core_, total_[phase]);
+        end_ = Least(begin_ + share_, total_[phase]);
+        cursor_ = begin_ < end_ ? 0 : end_;
+        lane_ = lanes_;
+        Rewind();
+    }
+
+    // Goes to the next lane of this phase that reaches into this core's stretch.
+    __aicore__ inline bool SeekLane() {
+        while (NextSequence()) {
+            if (PhaseOfSequence() != step_.phase) {
+                continue;
+            }
+            lane_ = 0;
+            token_ = 0;
+            if (cursor_ >= begin_) {
+                return true;
+            }
+            const int64_t cost = LaneCost();
+            if (cursor_ + cost * lanes_ > begin_) {
+                lane_ = (begin_ - cursor_) / cost;
+                cursor_ += cost * lane_;
+                return true;
+            }
+            cursor_ += cost * lanes_;
+        }
+        return false;
+    }
+
+    __aicore__ inline bool NextPiece() {
+        while (true) {
+            if (cursor_ >= end_ || (lane_ == lanes_ && !SeekLane())) {
+                if (phasesBegun_ == kPhases) {
+                    return false;
+                }
+                BeginPhase();
+                continue;
+            }
+            const bool found = ClaimTile();
+            token_ += args_.tiling.tileTokens;
+            if (token_ >= queries_.count) {
+                token_ = 0;
+                ++lane_;
+            }
+            if (found) {
+                return true;
+            }
+        }
+    }
+
+    // A unit belongs to the core in whose stretch it starts. A tile that may not be cut goes where its middle is.
+    __aicore__ inline bool ClaimTile() {
+        const Range keys = Visible(token_);
+        const int64_t units = Units(keys);
+        const int64_t weight = Weight(TokensFrom(token_));
+        int64_t low = cursor_ + kOverheadUnits * weight;
+        int64_t high = low + (units - 1) * weight;
+        cursor_ = high + weight;
+        if (!args_.tiling.cuts) {
+            low = high = low + (units - 1) / 2 * weight;
+        }
+        if (high < begin_ || low >= end_) {
+            return false;
+        }
+        left_ = keys;
+        step_.cores = {core_, 1};
+        if (low < begin_ || high >= end_) {
+            const uint32_t skipped = low < begin_ ? DivUp(begin_ - low, weight) << unitShift_ : 0;
+            const uint32_t stop = high >= end_ ? DivUp(end_ - low, weight) << unitShift_ : keys.count;
+            left_ = {keys.first + skipped, stop - skipped};
+            step_.cores.first = low / share_;
+            step_.cores.count = high / share_ - step_.cores.first + 1;
+        }
+        step_.kvHead = lane_ / headTiles_;
+        const uint32_t head = (lane_ - step_.kvHead * headTiles_) * args_.tiling.tileHeads;
+        step_.tile.tokens = {queries_.first + token_, TokensFrom(token_)};
+        step_.tile.heads = {step_.kvHead * args_.group + head, Least(args_.tiling.tileHeads, args_.group - head)};
+        step_.seq = seq_;
+        step_.position = Position(token_);
+        return true;
+    }
+
+    const NpoAttentionArgs& args_;
+    Indices lengths_;
+    Indices queryStarts_;
+    uint32_t core_;
+    uint32_t headTiles_;
+    uint32_t lanes_;
+    uint32_t unitShift_ = 0;
+    int64_t total_[kPhases] = {0, 0};
+    int64_t heaviest_[kPhases] = {0, 0};
+
+    uint32_t phasesBegun_ = 0;
+    int64_t share_ = 0;
+    int64_t begin_ = 0;  // this core's stretch
+    int64_t end_ = 0;
+    int64_t cursor_ = 0;  // where the next tile starts
+
+    int32_t seq_ = 0;
+    Range queries_{};
+    int32_t length_ = 0;
+    uint32_t lane_ = 0;
+    uint32_t token_ = 0;
+
+    Step step_{};
+    Range left_{};  // keys of the current piece that no step has had yet
+};
+
+// Gives each step to `stages` twice. The second half of a step follows the first half of the next, so that the cube
+// and the vector cores always have work that does not wait for the other.
+template <typename Stages>
+__aicore__ inline void RunPipeline(const NpoAttentionArgs& args, uint32_t core, Stages& stages) {
+    Schedule schedule(args, core);
+    Step step{};
+    Step before{};
+    bool pending = false;
+    do {
+        const bool more = schedule.Next(step);
+        if (more) {
+            stages.Begin(step);
+        }
+        if (pending) {
+            stages.Finish(before);
+        }
+        before = step;
+        pending = more;
+    } while (pending);
+}
+
+}  // namespace npo

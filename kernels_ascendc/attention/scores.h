@@ -1,0 +1,192 @@
+// From q.k to the scores that the softmax takes: scale, soft cap, ALiBi, bias and masks, in that order.
+#pragma once
+
+#include "../common/vector.h"
+#include "schedule.h"
+
+namespace npo {
+
+template <typename T>
+class ScoreRules {
+public:
+    // Options need three chunks of scratch; tiling halves the chunks to make room.
+    __aicore__ inline ScoreRules(const NpoAttentionArgs& args, Arena& ub)
+        : args_(args),
+          scratch_(ub.Take<float>(args.softcap > 0.0f || Given(args.slopes) || Given(args.bias)
+                                      ? 3 * args.tiling.chunkValues
+                                      : kMaxCoreRows * kLanes)),
+          columns_(ub.Take<float>(kMaxStepKeys)),
+          slopes_(ub.Take<float>(kMaxCoreRows)),
+          tokens_(ub.Take<float>(kMaxCoreRows)) {
+        if (Given(args.slopes)) {
+            for (int32_t i = 0; i < static_cast<int32_t>(kBlockFloats); ++i) {
+                columns_.SetValue(i, static_cast<float>(i));
+            }
+            Fence<HardEvent::S_V>();
+            Progress<float>({columns_, kMaxStepKeys / kBlockFloats, kBlockFloats, kBlockFloats}, 8.0f);
+        }
+    }
+
+    // Free between calls of Adjust. At least [kMaxCoreRows, 64].
+    __aicore__ inline const LocalTensor<float>& Scratch() const { return scratch_; }
+
+    // `part` is this core's part of the step's tile.
+    __aicore__ inline void Prepare(const Step& step, const Tile& part) {
+        part_ = part;
+        keys_ = step.keys;
+        position_ = step.position + static_cast<int32_t>(part.tokens.first - step.tile.tokens.first);
+        if (!step.first) {
+            return;
+        }
+        factor_ = args_.scoreFactor * (Given(args_.keyScale) ? ReadFloat(args_.keyScale, step.kvHead) : 1.0f);
+        if (Given(args_.slopes)) {
+            Fence<HardEvent::V_S>();
+            for (int32_t t = 0, row = 0; t < static_cast<int32_t>(part.tokens.count); ++t) {
+                for (uint32_t h = 0; h < part.heads.count; ++h, ++row) {
+                    slopes_.SetValue(row, ReadFloat(args_.slopes, part.heads.first + h));
+                    tokens_.SetValue(row, static_cast<float>(t));
+                }
+            }
+            Fence<HardEvent::S_V>();
+        }
+    }
+
+    // `s` holds the part's rows from `row` on. `blocks` is scratch for Spread.
+    __aicore__ inline void Adjust(const Rows<float>& s, uint32_t row, const LocalTensor<float>& blocks) {
+        if (args_.softcap > 0.0f) {
+            Cap(s);
+        } else {
+            Update<Op::kMul>(s, factor_);
+        }
+        if (Given(args_.slopes)) {
+            SubtractDistances(s, row, blocks);
+        }
+        if (Given(args_.bias)) {
+            AddBias(s, row);
+        }
+        if (args_.causal) {
+            Mask(s, row);
+        }
+    }
+
+private:
+    __aicore__ inline Rows<float> Temporary(const Rows<float>& like, uint32_t index) const {
+        return like.In(scratch_[index * args_.tiling.chunkValues]);
+    }
+
+    // tanh x = 2t / (1 + t^2), where t = tanh(x / 2) = n / d is Pade's [7/6] approximant. Unlike a formula in exp(x),
+    // this keeps its relative accuracy near 0, which a large cap magnifies. Beyond 9, tanh is 1 in float32.
+    __aicore__ inline void Cap(const Rows<float>& s) {
+        const Rows<float> square = Temporary(s, 0);
+        const Rows<float> n = Temporary(s, 1);
+        const Rows<float> d = Temporary(s, 2);
+        Update<Op::kMul>(s, 0.5f * factor_ / args_.softcap);
+        Update<Op::kMin>(s, 4.5f);
+        Update<Op::kMax>(s, -4.5f);
+        Apply<Op::kMul>(square, s, s);
+        Cubic(n, square, 1.0f, 378.0f, 17325.0f);
+        Cubic(d, square, 28.0f, 3150.0f, 62370.0f);
+        Update<Op::kMul>(n, s);
+        Apply<Op::kMul>(s, n, d);
+        Update<Op::kMul>(n, n);
+        Update<Op::kMul>(d, d);
+        Update<Op::kAdd>(d, n);
+        Update<Op::kDiv>(s, d);
+        Update<Op::kMul>(s, 2.0f * args_.softcap);
+    }
+
+    // y = a x^3 + b x^2 + c x + 135135
+    __aicore__ inline void Cubic(const Rows<float>& y, const Rows<float>& x, float a, float b, float c) {
+        Apply<Op::kMul>(y, x, a);
+        Update<Op::kAdd>(y, b);
+        Update<Op::kMul>(y, x);
+        Update<Op::kAdd>(y, c);
+        Update<Op::kMul>(y, x);
+        Update<Op::kAdd>(y, 135135.0f);
+    }
+
+    __aicore__ inline void SubtractDistances(const Rows<float>& s, uint32_t row, const LocalTensor<float>& blocks) {
+        const Rows<float> distance = Temporary(s, 0);
+        const Rows<float> columns{columns_, s.rows, s.cols, 0};
+        Apply<Op::kSub>(distance, columns, Spread(blocks, Vector(tokens_[row], s.rows)));
+        Update<Op::kAdd>(distance, static_cast<float>(static_cast<int32_t>(keys_.first) - position_));
+        Update<Op::kAbs>(distance);
+        Update<Op::kMul>(distance, Spread(blocks, Vector(slopes_[row], s.rows)));
+        Update<Op::kSub>(s, distance);
+    }
+
+    __aicore__ inline void AddBias(const Rows<float>& s, uint32_t row) {
+        const Rows<float> bias = Temporary(s, 0);
+        if (args_.bias.dtype == kFloat32) {
+            LoadBias(bias, row);
+        } else {
+            const Rows<T> narrow = s.In(Temporary(s, 1).data.template ReinterpretCast<T>());
+            LoadBias(narrow, row);
+            Convert(bias, narrow);
+        }
+        Update<Op::kAdd>(s, bias);
+    }
+
+    // Whole tokens go together; a chunk may also begin and end inside one.
+    template <typename U>
+    __aicore__ inline void LoadBias(const Rows<U>& dst, uint32_t row) {
+        const uint32_t heads = part_.heads.count;
+        Fence<HardEvent::V_MTE2>();
+        for (uint32_t done = 0, rows = 0; done < dst.rows; done += rows) {
+            const uint32_t token = (row + done) / heads;
+            const uint32_t head = row + done - token * heads;
+            const uint32_t run = Least(heads - head, dst.rows - done);
+            rows = run == heads ? (dst.rows - done) / heads * heads : run;
+            MoveTokens<Way::kIn>(
+                dst.Slice(done, rows), run, Global<U>(args_.bias),
+                PlaceOf(args_.bias, part_.tokens.first + token, part_.heads.first + head, keys_.first));
+        }
+        Fence<HardEvent::MTE2_V>();
+    }
+
+    // Overwrites hidden scores, so they may be anything. Most steps hide none.
+    __aicore__ inline void Mask(const Rows<float>& s, uint32_t row) {
+        const int64_t cols = s.cols;
+        const int64_t first = static_cast<int64_t>(position_) - keys_.first;  // the first token's own column
+        const bool ahead = first + 1 < cols;
+        const bool behind = args_.window > 0 && first + part_.tokens.count > args_.window;
+        if (!ahead && !behind) {
+            return;
+        }
+        const uint32_t heads = part_.heads.count;
+        for (uint32_t done = 0, token = row / heads, run = 0; done < s.rows; done += run, ++token) {
+            run = Least((token + 1) * heads - row, s.rows) - done;
+            const Rows<int32_t> rows = s.Slice(done, run).template Bits<int32_t>();
+            const int64_t stop = first + token + 1;
+            Hide(rows, Within<int64_t>(stop, 0, cols), cols);
+            if (behind) {
+                AscendC::PipeBarrier<PIPE_V>();
+                Hide(rows, 0, Within<int64_t>(stop - args_.window, 0, cols));
+            }
+        }
+        AscendC::PipeBarrier<PIPE_V>();
+    }
+
+    __aicore__ inline void Hide(const Rows<int32_t>& rows, uint32_t start, uint32_t stop) {
+        const int32_t hidden = kMinusInfinityBits;
+        while (start < stop) {
+            const uint32_t base = start / kBlockFloats * kBlockFloats;
+            const uint32_t end = Least(stop, base + kLanes);
+            uint64_t mask[2] = {~0ull >> (kLanes - (end - start)) << (start - base), 0};
+            AscendC::Duplicate(rows.data[base], hidden, mask, rows.rows, 1, rows.pitch / kBlockFloats);
+            start = end;
+        }
+    }
+
+    const NpoAttentionArgs& args_;
+    LocalTensor<float> scratch_;
+    LocalTensor<float> columns_;  // 0, 1, 2, ...
+    LocalTensor<float> slopes_;   // of each row of the part
+    LocalTensor<float> tokens_;   // and its token, counted from the part's first
+    Tile part_{};
+    Range keys_{};
+    int32_t position_ = 0;  // of the part's first token
+    float factor_ = 0.0f;
+};
+
+}  // namespace npo

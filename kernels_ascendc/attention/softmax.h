@@ -1,0 +1,161 @@
+// The vector cores' half of attention: the online softmax. Each of the two takes half of a tile's rows.
+#pragma once
+
+#include "result.h"
+#include "scores.h"
+#include "workspace.h"
+
+namespace npo {
+
+template <typename T>
+class VectorStages {
+public:
+    __aicore__ inline explicit VectorStages(const NpoAttentionArgs& args)
+        : args_(args),
+          core_(AscendC::GetBlockIdx() / 2),
+          half_(AscendC::GetBlockIdx() % 2),
+          workspace_(args, core_),
+          ub_(TPosition::VECCALC),
+          result_(args, ub_),
+          rules_(args, ub_),
+          state_(ub_.Take<float>(2 * kStateVectors * kMaxCoreRows)),
+          records_(ub_.Take<int32_t>(kRecordValues)) {}
+
+    __aicore__ inline void Run() {
+        Fill(Vector(records_, kRecordValues), 0);
+        Fence<HardEvent::V_S>();
+        RunPipeline(args_, core_, *this);
+        if (args_.tiling.cuts) {
+            Fence<HardEvent::S_MTE3>();
+            MoveRows<Way::kOut>(Vector(records_, kRecordValues), workspace_.Records(half_), 0, 0);
+        }
+        result_.Close();
+    }
+
+    // Scores to weights.
+    __aicore__ inline void Begin(const Step& step) {
+        const Tile part = step.tile.Part(half_, 2);
+        const uint32_t rows = part.RowCount();
+        if (step.keys.count == 0) {
+            Fill(State(step.parity, kMax, 0, rows), kLowest);
+            Fill(State(step.parity, kSum, 0, rows), 0.0f);
+            return;
+        }
+        rules_.Prepare(step, part);
+        AscendC::CrossCoreWaitFlag(kScoresReady);
+        const uint32_t pitch = PitchOf<T>(step.keys.count);
+        const uint32_t chunkRows = args_.tiling.chunkValues / pitch / kBlockFloats * kBlockFloats;
+        for (uint32_t row = 0; row < rows; row += chunkRows) {
+            Exponentiate(step, step.tile.FirstRowOf(part), Range{row, Least(chunkRows, rows - row)}, pitch);
+        }
+        Fence<HardEvent::V_MTE3>();  // even with no rows here, the flag must follow all earlier reads of the products
+        AscendC::CrossCoreSetFlag<kCubeAndItsVectors, PIPE_MTE3>(kWeightsReady);
+
+        if (!step.first) {
+            const Rows<float> decay = State(step.parity, kDecay, 0, rows);
+            const Rows<float> earlier = State(step.parity ^ 1, kSum, 0, rows);
+            Apply<Op::kSub>(decay, State(step.parity ^ 1, kMax, 0, rows), State(step.parity, kMax, 0, rows));
+            Update<Op::kExp>(decay);
+            Update<Op::kMul>(earlier, decay);
+            Update<Op::kAdd>(State(step.parity, kSum, 0, rows), earlier);
+        }
+    }
+
+    // Products into the result.
+    __aicore__ inline void Finish(const Step& step) {
+        const Tile part = step.tile.Part(half_, 2);
+        const uint32_t rows = part.RowCount();
+        if (step.keys.count > 0) {
+            AscendC::CrossCoreWaitFlag(kProductsReady);
+        }
+        if (rows == 0) {
+            return;
+        }
+        if (step.keys.count == 0) {
+            Fill(result_.Values(rows), 0.0f);
+        } else {
+            if (!step.first) {
+                result_.Scale(State(step.parity, kDecay, 0, rows));
+            }
+            const uint32_t offset = step.tile.FirstRowOf(part) * args_.tiling.valuePitch;
+            result_.Take(workspace_.Products(step.parity)[offset], rows, step.first ? Mode::kReplace : Mode::kAdd);
+        }
+        if (step.last) {
+            const Totals totals{State(step.parity, kMax, 0, rows), State(step.parity, kSum, 0, rows)};
+            if (step.cores.count == 1) {
+                result_.Write(part, totals);
+            } else {
+                Spill(step, part, totals);
+            }
+        }
+    }
+
+private:
+    using Mode = typename Result<T>::Mode;
+    enum StateVector : uint32_t { kMax, kSum, kDecay, kStateVectors };
+    static constexpr uint32_t kRecordValues = kPartialsPerCore * kRecordWords;
+
+    // Kept by parity, because a step begins before the one before it has finished.
+    __aicore__ inline Rows<float> State(uint32_t parity, StateVector which, uint32_t row, uint32_t rows) const {
+        return Vector(state_[(parity * kStateVectors + which) * kMaxCoreRows + row], rows);
+    }
+
+    // `rows` count from this core's first, which is row `firstRow` of the tile.
+    __aicore__ inline void Exponentiate(const Step& step, uint32_t firstRow, const Range& rows, uint32_t pitch) {
+        const uint32_t stride = args_.tiling.stepKeys;
+        const uint32_t offset = (firstRow + rows.first) * stride;
+        const uint32_t in = result_.in.Acquire();
+        const Rows<float> s{result_.in.template At<float>(in), rows.count, step.keys.count, pitch};
+        MoveRows<Way::kIn>(s, workspace_.Scores(step.parity), offset, stride);
+        Fence<HardEvent::MTE2_V>();
+        rules_.Adjust(s, rows.first, result_.blocks);
+
+        const Rows<float> max = State(step.parity, kMax, rows.first, rows.count);
+        Reduce<Op::kMax>(max, s, rules_.Scratch());
+        if (step.first) {
+            Update<Op::kMax>(max, kLowest);
+        } else {
+            Update<Op::kMax>(max, State(step.parity ^ 1, kMax, rows.first, rows.count));
+        }
+        Update<Op::kSub>(s, Spread(result_.blocks, max));
+        Update<Op::kExp>(s);
+
+        const uint32_t out = result_.out.Acquire();
+        const Rows<T> weights = s.In(result_.out.template At<T>(out));
+        Convert(weights, s);
+        Fence<HardEvent::V_MTE3>();
+        MoveRows<Way::kOut>(weights, workspace_.template Weights<T>(step.parity), offset, stride);
+        result_.out.Release(out);
+        Reduce<Op::kAdd>(State(step.parity, kSum, rows.first, rows.count), s, rules_.Scratch());
+        result_.in.Release(in);
+    }
+
+    // Leaves a piece of a cut tile for the combining kernel.
+    __aicore__ inline void Spill(const Step& step, const Tile& part, const Totals& totals) {
+        const uint32_t index = Workspace::PartialIndex(step.phase, core_ != step.cores.first);
+        const GlobalTensor<float> partial = workspace_.Partial(half_, index);
+        Fence<HardEvent::V_MTE3>();
+        MoveRows<Way::kOut>(totals.max, partial, 0, 0);
+        MoveRows<Way::kOut>(totals.sum, partial, kMaxCoreRows, 0);
+        MoveRows<Way::kOut>(result_.Values(part.RowCount()), partial, 2 * kMaxCoreRows, args_.tiling.valuePitch);
+        Fence<HardEvent::MTE3_V>();
+
+        const uint32_t words[kUsedWords] = {part.tokens.first, part.tokens.count, part.heads.first,
+                                            part.heads.count,  step.cores.first,  step.cores.count};
+        for (uint32_t i = 0; i < kUsedWords; ++i) {
+            records_.SetValue(index * kRecordWords + i, static_cast<int32_t>(words[i]));
+        }
+    }
+
+    const NpoAttentionArgs& args_;
+    uint32_t core_;  // the cube core's index
+    uint32_t half_;
+    Workspace workspace_;
+    Arena ub_;
+    Result<T> result_;
+    ScoreRules<T> rules_;
+    LocalTensor<float> state_;
+    LocalTensor<int32_t> records_;
+};
+
+}  // namespace npo

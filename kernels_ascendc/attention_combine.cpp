@@ -1,0 +1,104 @@
+// Joins the pieces of the tiles that attention cut. The cores that had the pieces share out the tile's rows, and add
+// the pieces in the order of their keys.
+//
+// This is a kernel of its own because a barrier across all cores can deadlock when two streams each hold some of them.
+#include "attention/result.h"
+#include "attention/workspace.h"
+
+namespace npo {
+
+template <typename T>
+class Combine {
+public:
+    __aicore__ inline explicit Combine(const NpoAttentionArgs& args)
+        : args_(args),
+          core_(AscendC::GetBlockIdx() / 2),
+          half_(AscendC::GetBlockIdx() % 2),
+          ub_(TPosition::VECCALC),
+          result_(args, ub_),
+          state_(ub_.Take<float>(2 * kMaxCoreRows)),
+          pieces_(ub_.Take<float>(2 * args.tiling.cores * kMaxCoreRows)),
+          records_(ub_.Take<int32_t>(kPartialsPerCore * kRecordWords)) {}
+
+    __aicore__ inline void Run() {
+        const Workspace workspace(args_, core_);
+        MoveRows<Way::kIn>(Vector(records_, kPartialsPerCore * kRecordWords), workspace.Records(half_), 0, 0);
+        Fence<HardEvent::MTE2_S>();
+        for (uint32_t index = 0; index < kPartialsPerCore; ++index) {
+            const Range cores = Recorded(index, kFirstCore);
+            if (cores.count > 0) {
+                Join(Tile{Recorded(index, kFirstToken), Recorded(index, kFirstHead)}, cores, index / 2);
+            }
+        }
+        result_.Close();
+    }
+
+private:
+    using Mode = typename Result<T>::Mode;
+
+    __aicore__ inline Range Recorded(uint32_t index, RecordWord first) const {
+        const uint32_t at = index * kRecordWords + first;
+        return {static_cast<uint32_t>(records_.GetValue(at)), static_cast<uint32_t>(records_.GetValue(at + 1))};
+    }
+
+    __aicore__ inline GlobalTensor<float> Partial(const Range& cores, uint32_t piece, uint32_t phase) const {
+        return Workspace(args_, cores.first + piece).Partial(half_, Workspace::PartialIndex(phase, piece > 0));
+    }
+
+    __aicore__ inline Totals OfPiece(uint32_t piece, uint32_t rows) const {
+        return {Vector(pieces_[2 * piece * kMaxCoreRows], rows), Vector(pieces_[(2 * piece + 1) * kMaxCoreRows], rows)};
+    }
+
+    __aicore__ inline void Join(const Tile& tile, const Range& cores, uint32_t phase) {
+        const Tile part = tile.Part(core_ - cores.first, cores.count);
+        const uint32_t rows = part.RowCount();
+        if (rows == 0) {
+            return;
+        }
+        const uint32_t firstRow = tile.FirstRowOf(part);
+        Fence<HardEvent::V_MTE2>();
+        for (uint32_t piece = 0; piece < cores.count; ++piece) {
+            const Rows<float> both{OfPiece(piece, rows).max.data, 2, rows, kMaxCoreRows};
+            MoveRows<Way::kIn>(both, Partial(cores, piece, phase), firstRow, kMaxCoreRows);
+        }
+        Fence<HardEvent::MTE2_V>();
+
+        const Totals totals{Vector(state_, rows), Vector(state_[kMaxCoreRows], rows)};
+        Fill(totals.max, kLowest);
+        Fill(totals.sum, 0.0f);
+        Fill(result_.Values(rows), 0.0f);
+        for (uint32_t piece = 0; piece < cores.count; ++piece) {
+            Update<Op::kMax>(totals.max, OfPiece(piece, rows).max);
+        }
+        const uint32_t offset = 2 * kMaxCoreRows + firstRow * args_.tiling.valuePitch;
+        for (uint32_t piece = 0; piece < cores.count; ++piece) {
+            const Totals own = OfPiece(piece, rows);
+            const Rows<float>& weight = own.max;
+            Update<Op::kSub>(weight, totals.max);
+            Update<Op::kExp>(weight);
+            Update<Op::kMul>(own.sum, weight);
+            Update<Op::kAdd>(totals.sum, own.sum);
+            Spread(result_.blocks, weight);
+            result_.Take(Partial(cores, piece, phase)[offset], rows, Mode::kAddWeighted);
+        }
+        result_.Write(part, totals);
+    }
+
+    const NpoAttentionArgs& args_;
+    uint32_t core_;  // the index of the cube core that this core worked with
+    uint32_t half_;
+    Arena ub_;
+    Result<T> result_;
+    LocalTensor<float> state_;
+    LocalTensor<float> pieces_;
+    LocalTensor<int32_t> records_;
+};
+
+}  // namespace npo
+
+extern "C" __global__ __aicore__ void npo_attention_combine(NpoAttentionArgs args) {
+    KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+    AscendC::InitSocState();
+    npo::RunFloating<npo::Combine>(args.query.dtype, args);
+    AscendC::PipeBarrier<PIPE_ALL>();
+}

@@ -1,0 +1,37 @@
+// Host code, and the one seam between the kernels and whatever runs them: `ascendc_library` generates these headers.
+#include "launch.h"
+
+#include "aclrtlaunch_npo_attention.h"
+#include "aclrtlaunch_npo_attention_combine.h"
+#include "aclrtlaunch_npo_cache_load.h"
+#include "aclrtlaunch_npo_cache_store.h"
+#include "aclrtlaunch_npo_merge.h"
+#include "aclrtlaunch_npo_rope.h"
+
+namespace npo {
+
+int LaunchCacheLoad(uint32_t cores, void* stream, NpoLoadArgs args) {
+    return ACLRT_LAUNCH_KERNEL(npo_cache_load)(cores, stream, &args);
+}
+
+int LaunchCacheStore(uint32_t cores, void* stream, NpoTokenArgs args) {
+    return ACLRT_LAUNCH_KERNEL(npo_cache_store)(cores, stream, &args);
+}
+
+int LaunchRope(uint32_t cores, void* stream, NpoTokenArgs args) {
+    return ACLRT_LAUNCH_KERNEL(npo_rope)(cores, stream, &args);
+}
+
+int LaunchMerge(uint32_t cores, void* stream, NpoMergeArgs args) {
+    return ACLRT_LAUNCH_KERNEL(npo_merge)(cores, stream, &args);
+}
+
+int LaunchAttention(void* stream, NpoAttentionArgs args) {
+    const int status = ACLRT_LAUNCH_KERNEL(npo_attention)(args.tiling.cores, stream, &args);
+    if (status != 0 || !args.tiling.cuts) {
+        return status;
+    }
+    return ACLRT_LAUNCH_KERNEL(npo_attention_combine)(2 * args.tiling.cores, stream, &args);
+}
+
+}  // namespace npo

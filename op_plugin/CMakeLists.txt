@@ -1,0 +1,46 @@
+# Builds the kernels with CANN and the plugin with the host compiler. setup.py runs this and sets:
+#   ASCEND_CANN_PACKAGE_PATH, ASCENDC_CMAKE, SOC_VERSION, TORCH_DIR, TORCH_NPU_DIR
+cmake_minimum_required(VERSION 3.18)
+project(npu_paged_ops LANGUAGES C CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(RUN_MODE npu CACHE STRING "CANN's build mode")
+include(${ASCENDC_CMAKE})
+
+get_filename_component(KERNELS ${CMAKE_CURRENT_LIST_DIR}/../kernels_ascendc ABSOLUTE)
+ascendc_library(npu_paged_ops_kernels SHARED
+    ${KERNELS}/attention.cpp
+    ${KERNELS}/attention_combine.cpp
+    ${KERNELS}/cache_load.cpp
+    ${KERNELS}/cache_store.cpp
+    ${KERNELS}/merge.cpp
+    ${KERNELS}/rope.cpp)
+
+# Apart from the plugin, so that CANN's ACL headers and torch_npu's copy of them never meet.
+add_library(npu_paged_ops_launch STATIC ${KERNELS}/launch.cpp)
+target_include_directories(npu_paged_ops_launch SYSTEM PRIVATE ${ASCEND_CANN_PACKAGE_PATH}/include)
+target_link_libraries(npu_paged_ops_launch PRIVATE npu_paged_ops_kernels)
+set_target_properties(npu_paged_ops_launch PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
+add_library(npu_paged_ops_plugin MODULE
+    attention.cpp cache.cpp device.cpp merge.cpp passes.cpp rope.cpp tiling.cpp)
+target_include_directories(npu_paged_ops_plugin PRIVATE ${KERNELS})
+target_include_directories(npu_paged_ops_plugin SYSTEM PRIVATE
+    ${TORCH_DIR}/include
+    ${TORCH_DIR}/include/torch/csrc/api/include
+    ${TORCH_NPU_DIR}/include
+    ${TORCH_NPU_DIR}/include/third_party/acl/inc
+    ${TORCH_NPU_DIR}/include/third_party/hccl/inc)
+target_link_directories(npu_paged_ops_plugin PRIVATE
+    ${TORCH_DIR}/lib ${TORCH_NPU_DIR}/lib ${ASCEND_CANN_PACKAGE_PATH}/lib64)
+target_link_libraries(npu_paged_ops_plugin PRIVATE npu_paged_ops_launch c10 torch_cpu torch_npu ascendcl)
+target_compile_options(npu_paged_ops_launch PRIVATE -Wall -Wextra)
+target_compile_options(npu_paged_ops_plugin PRIVATE -Wall -Wextra)
+
+# One translation unit parses torch's headers once. Its other libraries are loaded before the plugin is.
+set_target_properties(npu_paged_ops_plugin PROPERTIES
+    CXX_STANDARD 20
+    UNITY_BUILD ON
+    BUILD_WITH_INSTALL_RPATH ON
+    INSTALL_RPATH "$ORIGIN"
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)

@@ -1,0 +1,119 @@
+// Decode, prefill and MLA, which share a kernel.
+#include <ATen/ops/empty.h>
+
+#include "device.h"
+
+namespace npo {
+namespace {
+
+// What the three have in common.
+NpoAttentionArgs Arguments(const at::Tensor& query, const at::Tensor& keyCache, const at::Tensor& table,
+                           const at::Tensor& lengths, const MaybeTensor& queryStarts, const at::Tensor& out,
+                           const MaybeTensor& lse) {
+    NpoAttentionArgs args{};
+    args.keyTable = Describe("block_table", table);
+    args.lengths = Describe("context_lens", lengths);
+    args.queryStarts = Describe("cu_seqlens_q", queryStarts);
+    args.out = Describe("out", out);
+    args.lse = Describe("lse", lse);
+    args.keyBlocks = keyCache.size(0);
+    args.batch = Count("the batch size", table.size(0));
+    args.tokens = Count("the token count", query.size(0));
+    args.capacity = args.keyBlocks == 0 ? 0 : Capacity(table, keyCache);
+    args.pageSize = Count("the page size", keyCache.size(1));
+    args.kvHeads = keyCache.size(2);
+    args.group = Count("the head count", query.size(1)) / keyCache.size(2);
+    args.keySize = query.size(2);
+    args.valueSize = out.size(2);
+    return args;
+}
+
+void Enqueue(const char* name, NpoAttentionArgs args, const at::Tensor& out, bool batchInvariant) {
+    if (out.numel() == 0) {
+        return;
+    }
+    AttentionShape shape{};
+    shape.elementBytes = out.element_size();
+    shape.batch = args.batch;
+    shape.tokens = args.tokens;
+    shape.kvHeads = args.kvHeads;
+    shape.group = args.group;
+    shape.keySize = args.keySize;
+    shape.ropeSize = args.ropeSize;
+    shape.valueSize = args.valueSize;
+    shape.capacity = args.capacity;
+    shape.oneQueryEach = args.queryStarts.dtype == kAbsent;
+    shape.scoreOptions = args.softcap > 0 || args.slopes.dtype != kAbsent || args.bias.dtype != kAbsent;
+    shape.batchInvariant = batchInvariant;
+
+    const Device device(out);
+    args.tiling = TileAttention(shape, device.CubeCores());
+    const int64_t bytes = int64_t{args.tiling.cores} * args.tiling.coreBytes;
+    const at::Tensor workspace = at::empty({bytes}, out.options().dtype(at::kChar));
+    args.workspace = Describe("the workspace", workspace);
+    device.Enqueue(name, [args, workspace](void* stream) { return LaunchAttention(stream, args); });
+}
+
+void PagedAttention(const at::Tensor& query, const at::Tensor& keyCache, const at::Tensor& valueCache,
+                    const at::Tensor& table, const at::Tensor& lengths, const MaybeTensor& queryStarts,
+                    const MaybeTensor& valueTable, const MaybeTensor& sinks, const MaybeTensor& slopes,
+                    const MaybeTensor& bias, const MaybeTensor& keyScale, const MaybeTensor& valueScale,
+                    const at::Tensor& out, const MaybeTensor& lse, double scoreFactor, double valueFactor,
+                    std::optional<int64_t> window, std::optional<double> softcap, bool causal, bool batchInvariant) {
+    NpoAttentionArgs args = Arguments(query, keyCache, table, lengths, queryStarts, out, lse);
+    args.query = Describe("query", query);
+    args.keyCache = Describe("key_cache", keyCache);
+    args.valueCache = Describe("value_cache", valueCache);
+    args.valueTable = Describe("value_block_table", valueTable.value_or(table));
+    args.sinks = Describe("sinks", sinks);
+    args.slopes = Describe("alibi_slopes", slopes);
+    args.bias = Describe("bias", bias);
+    args.keyScale = Describe("k_scale", keyScale);
+    args.valueScale = Describe("v_scale", valueScale);
+    args.valueBlocks = valueCache.size(0);
+    const int32_t valueCapacity = args.valueBlocks == 0 ? 0 : Capacity(valueTable.value_or(table), valueCache);
+    args.capacity = std::min<int64_t>({args.capacity, valueCapacity, bias ? bias->size(2) : valueCapacity});
+    args.window = window && *window < args.capacity ? *window : 0;
+    args.causal = causal;
+    args.scoreFactor = scoreFactor;
+    args.valueFactor = valueFactor;
+    args.softcap = softcap ? std::clamp(*softcap, 1e-20, 1e20) : 0.0;  // so that float32 holds a score over it
+    Enqueue("npo_attention", args, out, batchInvariant);
+}
+
+void MlaDecode(const at::Tensor& queryLatent, const at::Tensor& queryRope, const at::Tensor& latentCache,
+               const at::Tensor& ropeCache, const at::Tensor& table, const at::Tensor& lengths,
+               const MaybeTensor& queryStarts, const at::Tensor& out, const MaybeTensor& lse, double scale,
+               bool batchInvariant) {
+    NpoAttentionArgs args = Arguments(queryLatent, latentCache, table, lengths, queryStarts, out, lse);
+    args.query = Describe("q_nope", queryLatent);
+    args.queryRope = Describe("q_rope", queryRope);
+    args.keyCache = Describe("latent_cache", latentCache);
+    args.ropeCache = Describe("rope_cache", ropeCache);
+    args.ropeSize = ropeCache.size(3);
+    args.causal = true;
+    args.scoreFactor = scale;
+    args.valueFactor = 1.0f;
+    Enqueue("npo_mla_decode", args, out, batchInvariant);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(npu_paged_ops, m) {
+    m.def(
+        "paged_attention.npu(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
+        "Tensor context_lens, Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes, "
+        "Tensor? bias, Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, float score_factor, "
+        "float value_factor, int? window, float? softcap, bool causal, bool batch_invariant) -> ()");
+    m.def(
+        "mla_decode.npu(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor block_table, "
+        "Tensor context_lens, Tensor? cu_seqlens_q, Tensor(a!) out, Tensor(b!)? lse, float scale, "
+        "bool batch_invariant) -> ()");
+}
+
+TORCH_LIBRARY_IMPL(npu_paged_ops, PrivateUse1, m) {
+    m.impl("paged_attention.npu", PagedAttention);
+    m.impl("mla_decode.npu", MlaDecode);
+}
+
+}  // namespace npo

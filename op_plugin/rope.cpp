@@ -1,0 +1,46 @@
+// RoPE, alone or fused with the cache store.
+#include "passes.h"
+
+namespace npo {
+namespace {
+
+void Rope(const at::Tensor& x, const at::Tensor& positions, const at::Tensor& cos, const at::Tensor& sin,
+          const at::Tensor& out, bool interleaved) {
+    Passes passes(x);
+    passes.UseTables(positions, cos, sin, interleaved);
+    passes.Rotate("x", x, "out", out);
+    passes.Enqueue("npo_rope", LaunchRope);
+}
+
+void RopeAndStore(const at::Tensor& query, const at::Tensor& key, const MaybeTensor& value, const at::Tensor& positions,
+                  const at::Tensor& cos, const at::Tensor& sin, const at::Tensor& keyCache,
+                  const MaybeTensor& valueCache, const at::Tensor& slots, const MaybeTensor& keyScale,
+                  const MaybeTensor& valueScale, std::optional<double> keyDivisor, std::optional<double> valueDivisor,
+                  bool interleaved) {
+    Passes passes(query);
+    passes.UseTables(positions, cos, sin, interleaved);
+    passes.UseSlots(slots, keyCache);
+    passes.Store("key", key, "key_cache", keyCache, keyScale, keyDivisor, true);
+    if (value) {
+        passes.Store("value", *value, "value_cache", valueCache.value(), valueScale, valueDivisor, false);
+    }
+    passes.Rotate("query", query, "query", query);
+    passes.Enqueue("npo_rope_and_store", LaunchRope);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(npu_paged_ops, m) {
+    m.def("rope.npu(Tensor x, Tensor positions, Tensor cos, Tensor sin, Tensor(a!) out, bool interleaved) -> ()");
+    m.def(
+        "rope_and_store.npu(Tensor(a!) query, Tensor key, Tensor? value, Tensor positions, Tensor cos, Tensor sin, "
+        "Tensor(b!) key_cache, Tensor(c!)? value_cache, Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale, "
+        "float? k_scale_number, float? v_scale_number, bool interleaved) -> ()");
+}
+
+TORCH_LIBRARY_IMPL(npu_paged_ops, PrivateUse1, m) {
+    m.impl("rope.npu", Rope);
+    m.impl("rope_and_store.npu", RopeAndStore);
+}
+
+}  // namespace npo

@@ -1,0 +1,36 @@
+// How each kernel cuts up its work. Pure functions of shapes and core counts: no tensor's values, and no torch.
+#pragma once
+
+#include "arguments.h"
+
+namespace npo {
+
+// Vector cores for `tokens` tokens of `tokenBytes` each: no more than have something worth starting for.
+uint32_t CoresForTokens(uint64_t tokens, uint64_t tokenBytes, uint32_t vectorCores);
+
+NpoBlocking BlockLoad(uint32_t heads, uint32_t headBytes);
+
+// `pairs` is 0 for a pass that does not rotate.
+NpoBlocking BlockTokens(uint32_t heads, uint32_t size, uint32_t elementBytes, uint32_t pairs, bool scaled);
+
+NpoBlocking BlockMerge(uint32_t heads, uint32_t size);
+
+struct AttentionShape {
+    uint32_t elementBytes;
+    uint32_t batch;
+    uint32_t tokens;
+    uint32_t kvHeads;
+    uint32_t group;
+    uint32_t keySize;
+    uint32_t ropeSize;  // 0 unless MLA
+    uint32_t valueSize;
+    uint32_t capacity;
+    bool oneQueryEach;
+    bool scoreOptions;  // a soft cap, ALiBi or a bias
+    bool batchInvariant;
+};
+
+// Whatever decides the order of a row's arithmetic depends on dtype, heads and head sizes alone, apart from cuts.
+NpoAttentionTiling TileAttention(const AttentionShape& shape, uint32_t cubeCores);
+
+}  // namespace npo
