@@ -1,4 +1,4 @@
-"""Runs when Python starts under ci/npu-sim: once torch_npu is imported, replaces its kernels for PyTorch's operators."""
+"""Runs when Python starts under ci/npu-sim. Once torch_npu is imported, replaces its kernels for aten operators."""
 
 import ctypes
 import importlib.abc

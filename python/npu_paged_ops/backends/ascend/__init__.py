@@ -1,1 +1,1 @@
-"""Private. The Ascend backend: hands checked calls to the plugin, which registers a `.npu` overload of each operator."""
+"""Private. The Ascend backend: hands checked calls to the plugin, which gives each operator a `.npu` overload."""
