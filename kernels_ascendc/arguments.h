@@ -25,11 +25,10 @@ constexpr uint32_t kMaxCoreRows = kMaxTileRows / 2;
 constexpr uint32_t kMaxStepKeys = 512;
 constexpr uint32_t kAccumulatorValues = 16 * 1024;
 
-// The cost of attention is counted in units of `loadKeys` keys.
-constexpr int64_t kOverheadUnits = 1;  // of starting and finishing a tile
-constexpr int64_t kLeastUnits = 4;     // in a core's share; fewer would not repay a cut
+// A core's share of attention is at least this many units of `loadKeys` keys. Fewer would not repay a cut.
+constexpr int64_t kLeastUnits = 4;
 
-// A core's share of attention has two phases, and may begin and end inside a tile in each.
+// The share has two phases, and may begin and end inside a tile in each.
 constexpr uint32_t kPhases = 2;
 constexpr uint32_t kPartialsPerCore = 2 * kPhases;
 constexpr uint32_t kRecordWords = 8;

@@ -49,10 +49,9 @@ $(LIB)/libascendcl.so: $(MODEL) $(RUNTIME) $(OUT)/stubs.done
 	$(CXX) -shared -Wl,-soname,libascendcl.so $(MODEL) $(RUNTIME) $(OUT)/stubs.o -o $@
 	$(CXX) -shared -Wl,--no-as-needed $@ -o $(LIB)/libacl_op_compiler.so
 
-$(LIB)/libnpu_sim_aten.so: $(SIM)/runtime/aten.cpp $(OUT)/venv.done
-	mkdir -p $(@D)
+$(LIB)/libnpu_sim_aten.so: $(SIM)/runtime/aten.cpp $(SIM)/runtime/device.h $(OUT)/venv.done | $(LIB)/libascendcl.so
 	$(COMPILE) -shared $(TORCH_HEADERS) $(NPU_HEADERS) $< -o $@ \
-	    -L$(SITE)/torch/lib -L$(SITE)/torch_npu/lib -lc10 -ltorch_cpu -ltorch_npu
+	    -L$(SITE)/torch/lib -L$(SITE)/torch_npu/lib -L$(LIB) -lc10 -ltorch_cpu -ltorch_npu -lascendcl
 
 $(OUT)/plugin.done: $(PRODUCT) $(HEADERS) $(SIM)/runtime/ascendc.cmake $(LIB)/libascendcl.so
 	mkdir -p $(OUT)/cann/tools/tikcpp/ascendc_kernel_cmake

@@ -66,7 +66,7 @@ void ShapeSteps(NpoAttentionTiling& t, const AttentionShape& shape, uint32_t mos
 void ChooseCores(NpoAttentionTiling& t, const AttentionShape& shape, uint32_t cubeCores) {
     const uint64_t perLane = std::min<uint64_t>(shape.tokens, shape.tokens / t.tileTokens + uint64_t{shape.batch} + 1);
     const uint64_t tiles = std::min<uint64_t>(perLane * shape.kvHeads * DivUp(shape.group, t.tileHeads), kUnlimited);
-    const uint64_t units = kOverheadUnits + std::max<uint64_t>(DivUp(shape.capacity, t.loadKeys), 1);
+    const uint64_t units = 1 + DivUp(shape.capacity, t.loadKeys);  // with a tile's overhead
     t.cores = std::min<uint64_t>(DivUp(tiles * units, kLeastUnits), cubeCores);
     t.cuts = !shape.batchInvariant && shape.capacity > t.loadKeys && t.cores > 1;
 }

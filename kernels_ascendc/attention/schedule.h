@@ -82,10 +82,14 @@ public:
 private:
     static constexpr uint32_t kFewRows = 32;
 
-    // Of one unit: loading keys costs about what multiplying them with 64 rows does.
+    // The cost of a unit of `loadKeys` keys. By the chip's nominal rates, loading them costs about what multiplying
+    // them with 64 rows does.
     __aicore__ inline int64_t Weight(uint32_t tokens) const {
         return 4 + DivUp(tokens * args_.tiling.tileHeads, kCubeSide);
     }
+
+    // Of starting and finishing a tile. An estimate: no NPU has been timed.
+    __aicore__ inline int64_t Overhead(int64_t weight) const { return weight / 2; }
 
     __aicore__ inline int64_t Units(const Range& keys) const {
         return Most((keys.count + args_.tiling.loadKeys - 1) >> unitShift_, 1u);
@@ -138,7 +142,8 @@ private:
     __aicore__ inline int64_t LaneCost() const {
         int64_t cost = 0;
         for (uint32_t token = 0; token < queries_.count; token += args_.tiling.tileTokens) {
-            cost += (kOverheadUnits + Units(Visible(token))) * Weight(TokensFrom(token));
+            const int64_t weight = Weight(TokensFrom(token));
+            cost += Overhead(weight) + Units(Visible(token)) * weight;
         }
         return cost;
     }
@@ -202,7 +207,7 @@ private:
         const Range keys = Visible(token_);
         const int64_t units = Units(keys);
         const int64_t weight = Weight(TokensFrom(token_));
-        int64_t low = cursor_ + kOverheadUnits * weight;
+        int64_t low = cursor_ + Overhead(weight);
         int64_t high = low + (units - 1) * weight;
         cursor_ = high + weight;
         if (!args_.tiling.cuts) {

@@ -111,9 +111,10 @@ void CheckPlacement(const Local& tensor) {
     if (core.Cube() == (tensor.memory == kUb)) {
         Fail("core", std::string("this kind of core has no ") + kMemoryNames[tensor.memory]);
     }
-    if (tensor.address % kBlock != 0) {
-        Fail("alignment", "a LocalTensor must start on a multiple of 32 bytes");
+    if (tensor.address % kBlock != 0 || tensor.end % kBlock != 0) {
+        Fail("alignment", "a LocalTensor must start and end on multiples of 32 bytes");
     }
+    CheckRange("tileSize", tensor.end - tensor.address, 1, kWhole);
     if (tensor.end > kCapacity[tensor.memory]) {
         Fail("capacity", std::string(kMemoryNames[tensor.memory]) + " has " + std::to_string(kCapacity[tensor.memory]) +
                              " bytes, and a tensor ends at " + std::to_string(tensor.end));

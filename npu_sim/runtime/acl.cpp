@@ -55,8 +55,8 @@ aclError Report(aclError status, const char* message) {
 }
 
 aclError Synchronize(aclrtStream stream) {
-    const bool captured = stream && static_cast<Stream*>(stream)->capture;
-    return captured ? Report(ACL_ERROR_RT_STREAM_CAPTURED, "a stream under capture was synchronized") : ACL_SUCCESS;
+    return Capturing(stream) ? Report(ACL_ERROR_RT_STREAM_CAPTURED, "a stream under capture was synchronized")
+                             : ACL_SUCCESS;
 }
 
 template <typename T, typename Value>
@@ -80,6 +80,10 @@ bool Allocated(void* stream, uint64_t begin, uint64_t end) {
     }
     --found;
     return end <= found->first + found->second.bytes && found->second.device == static_cast<Stream*>(stream)->device;
+}
+
+bool Capturing(void* stream) {
+    return stream && static_cast<Stream*>(stream)->capture;
 }
 
 int Submit(void* handle, const std::function<void()>& task) {

@@ -6,6 +6,7 @@
 
 #include <set>
 
+#include "device.h"
 #include "torch_npu/csrc/core/npu/NPUStream.h"
 
 namespace {
@@ -83,20 +84,62 @@ private:
     std::vector<std::pair<at::Tensor, at::Tensor>> pairs_;
 };
 
-void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-    const c10::FunctionSchema& schema = op.schema();
-    const size_t first = stack->size() - schema.arguments().size();
+torch::jit::Stack RunOnCpu(const c10::OperatorHandle& op, torch::jit::Stack arguments) {
     const c10::impl::ExcludeDispatchKeyGuard belowAutograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-    const torch::jit::Stack given(stack->begin() + first, stack->end());
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &arguments);
+    return arguments;
+}
+
+void CopyTensors(const c10::IValue& to, const c10::IValue& from) {
+    if (to.isTensor() && to.toTensor().defined()) {
+        const c10::InferenceMode anyTensorMayChange;
+        to.toTensor().copy_(from.toTensor());
+    }
+    for (size_t i = 0; to.isList() && i < to.toListRef().size(); ++i) {
+        CopyTensors(to.toListRef()[i], from.toListRef()[i]);
+    }
+}
+
+// Under capture, the operator runs once on copies, only to give its results their shapes. The graph gets the real call.
+torch::jit::Stack Capture(const c10::OperatorHandle& op, const torch::jit::Stack& arguments, Call& call, void* stream) {
+    torch::jit::Stack copies, results, targets;
+    for (const c10::IValue& x : arguments) {
+        copies.push_back(x.isTensor() && x.toTensor().defined() ? x.toTensor().clone() : x);
+    }
+    for (c10::IValue& result : RunOnCpu(op, copies)) {
+        const auto given = std::find_if(copies.begin(), copies.end(), [&](const auto& x) { return x.is(result); });
+        results.push_back(call.ToDevice(given == copies.end() ? result : arguments[given - copies.begin()]));
+        targets.push_back(call.ToHost(results.back()));
+    }
+    npu_sim::Submit(stream, [op, arguments, targets] {
+        const torch::jit::Stack values = RunOnCpu(op, arguments);
+        for (size_t i = 0; i < values.size(); ++i) {
+            CopyTensors(targets[i], values[i]);
+        }
+    });
+    return results;
+}
+
+void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+    const c10::impl::ExcludeDispatchKeyGuard belowAutograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    const torch::jit::Stack given = torch::jit::pop(*stack, op.schema().arguments().size());
     Call call;
-    for (size_t i = first; i < stack->size(); ++i) {
-        (*stack)[i] = call.ToHost((*stack)[i]);
+    torch::jit::Stack values;
+    for (const c10::IValue& x : given) {
+        values.push_back(call.ToHost(x));
     }
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-    call.FinishOutputs();
-    for (size_t i = first; i < stack->size(); ++i) {
-        (*stack)[i] = schema.name() == "aten::copy_" ? given[0] : call.ToDevice((*stack)[i]);
+    void* stream = c10_npu::getCurrentNPUStream().stream(false);
+    if (npu_sim::Capturing(stream)) {
+        values = Capture(op, values, call, stream);
+    } else {
+        values = RunOnCpu(op, values);
+        call.FinishOutputs();
+        std::transform(values.begin(), values.end(), values.begin(), [&](const auto& x) { return call.ToDevice(x); });
     }
+    if (op.schema().name() == "aten::copy_") {  // its result may be a CPU tensor
+        values = {given[0]};
+    }
+    stack->insert(stack->end(), values.begin(), values.end());
 }
 
 bool StaysOnDevice(const c10::FunctionSchema& schema) {

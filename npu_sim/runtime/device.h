@@ -1,4 +1,4 @@
-// The simulated devices, as the kernel launcher sees them. runtime/acl.cpp implements this.
+// The simulated devices, as the kernel launcher and the aten kernels see them. runtime/acl.cpp implements this.
 #pragma once
 
 #include <functional>
@@ -11,6 +11,8 @@ Chip CurrentChip();
 
 // Whether the stream's device has [begin, end) in one allocation.
 bool Allocated(void* stream, uint64_t begin, uint64_t end);
+
+bool Capturing(void* stream);
 
 // Runs `task` now, or records it if the stream is being captured. Returns ACL's status; a Fault becomes an error.
 int Submit(void* stream, const std::function<void()>& task);

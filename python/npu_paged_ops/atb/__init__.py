@@ -2,12 +2,16 @@
 
 Each name here is `torch.ops.atb.X`, apart from `npu_paged_prefill`, `npu_paged_decode` and `npu_rope`, which are called
 like `paged_prefill`, `paged_decode` and `rope`. Importing this imports torch_npu, where it is installed, and changes
-none of its NPU kernels.
+none of its NPU kernels unless NPU_PAGED_OPS_OVERRIDE=1, which calls `override()`.
 """
+
+import os
 
 import torch
 
 from npu_paged_ops.atb import _cache, _decode, _mla, _prefill, _register, _rope, _unpaged, _vendor  # noqa: F401
+from npu_paged_ops.atb._override import override as override
+from npu_paged_ops.atb._override import restore as restore
 from npu_paged_ops.atb._plain import npu_paged_decode, npu_paged_prefill, npu_rope
 
 _torch_npu = _vendor.load()
@@ -65,3 +69,6 @@ __all__ = [
 for _name in ("npu_paged_prefill", "npu_paged_decode", "npu_rope"):
     if _torch_npu is not None and hasattr(_torch_npu, "atb") and not hasattr(_torch_npu.atb, _name):
         setattr(_torch_npu.atb, _name, globals()[_name])
+
+if os.environ.get("NPU_PAGED_OPS_OVERRIDE") == "1":
+    override()
