@@ -14,6 +14,9 @@ elif importlib.util.find_spec("npu_sim_counts") is None:
 
 
 @pytest.fixture(autouse=True)
-@SupportedDevices(["Ascend910B"])
 def npu():
-    return BACKENDS["ascend"]
+    @SupportedDevices(["Ascend910B"])
+    def gated():
+        return BACKENDS["ascend"]
+
+    return gated()
