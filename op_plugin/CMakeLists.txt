@@ -37,10 +37,11 @@ target_link_libraries(npu_paged_ops_plugin PRIVATE npu_paged_ops_launch c10 torc
 target_compile_options(npu_paged_ops_launch PRIVATE -Wall -Wextra)
 target_compile_options(npu_paged_ops_plugin PRIVATE -Wall -Wextra)
 
-# One translation unit parses torch's headers once. Its other libraries are loaded before the plugin is.
+# The kernels' library lies beside the plugin. CANN's CMake turns off CMake's own handling of such paths.
+target_link_options(npu_paged_ops_plugin PRIVATE "LINKER:-rpath,$ORIGIN")
+
+# One translation unit parses torch's headers once.
 set_target_properties(npu_paged_ops_plugin PROPERTIES
     CXX_STANDARD 20
     UNITY_BUILD ON
-    BUILD_WITH_INSTALL_RPATH ON
-    INSTALL_RPATH "$ORIGIN"
     LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)

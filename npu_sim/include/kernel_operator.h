@@ -86,6 +86,9 @@ public:
     LocalTensor operator[](uint32_t offset) const {
         LocalTensor rest = *this;
         rest.at.address += offset * sizeof(T);
+        if (rest.at.address > at.end) {
+            npu_sim::Fail("capacity", "an offset goes past the end of its LocalTensor");
+        }
         return rest;
     }
 

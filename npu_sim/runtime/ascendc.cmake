@@ -3,6 +3,8 @@
 get_filename_component(NPU_SIM ${CMAKE_CURRENT_LIST_FILE} REALPATH)
 get_filename_component(NPU_SIM ${NPU_SIM}/../.. ABSOLUTE)
 
+set(CMAKE_SKIP_RPATH TRUE)  # as CANN's does
+
 function(ascendc_library target kind)
     set(generated ${CMAKE_BINARY_DIR}/include/${target})
     set(stubs "#include \"kernel_operator.h\"\n#include \"${NPU_SIM}/runtime/launcher.h\"\n")

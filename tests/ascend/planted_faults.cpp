@@ -138,6 +138,7 @@ const std::map<std::string, Case> kCases = {
     {"l0a_has_64_kib", {"capacity", kTheCubeCore, [] { On(TPosition::A2, Pick(0, 512), 64 << 10); }}},
     {"l0b_has_64_kib", {"capacity", kTheCubeCore, [] { On(TPosition::B2, Pick(0, 512), 64 << 10); }}},
     {"l0c_has_128_kib", {"capacity", kTheCubeCore, [] { On(TPosition::CO1, Pick(0, 1024), 128 << 10); }}},
+    {"offset_past_its_buffer", {"capacity", kOneVectorCore, [] { Ub(0, 256)[Pick(64, 72)]; }}},
     {"dma_past_its_buffer", {"capacity", kOneVectorCore, [] { In(Ub(0, 256), Gm(), Pick(256, 260)); }}},
     {"repeats_past_their_buffer", {"capacity", kOneVectorCore, [] { Double(Ub(16384, 512), Ready(), 64, Pick(2, 3)); }}},
 
