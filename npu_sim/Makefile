@@ -4,6 +4,8 @@ ROOT := $(abspath $(dir $(lastword $(MAKEFILE_LIST)))..)
 SIM := $(ROOT)/npu_sim
 OUT := $(ROOT)/build/npu-sim
 PYTHON ?= python3
+TORCH := $(shell grep '^torch==' $(SIM)/requirements.txt)
+TORCH_INDEX := https://download.pytorch.org/whl/cpu
 
 VENV := $(OUT)/venv
 LIB := $(OUT)/cann/lib64
@@ -22,10 +24,10 @@ PRODUCT := $(shell find $(ROOT)/kernels_ascendc $(ROOT)/op_plugin -type f) $(ROO
 
 all: $(OUT)/plugin.done $(LIB)/libnpu_sim_aten.so
 
-# torch comes first and alone, so that pip takes that release's CPU build where it is offered one.
+# torch_npu refuses a CUDA build of torch. PyPI has no other, so the CPU build may have to come from PyTorch's index.
 $(OUT)/venv.done: $(SIM)/requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q $$(grep '^torch==' $<)
+	$(VENV)/bin/pip install -q $(TORCH) || $(VENV)/bin/pip install -q --index-url $(TORCH_INDEX) $(TORCH)
 	$(VENV)/bin/pip install -q -r $<
 	touch $@
 

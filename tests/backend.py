@@ -45,7 +45,7 @@ class Mirror:
                 self._storages[storage.data_ptr()] = raw, raw.to(self.device)
             raw = self._storages[storage.data_ptr()][1]
             moved = raw.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
-        self._pairs.append((x, moved))
+        self._pairs.append((x, moved.requires_grad_(x.requires_grad)))
         return moved
 
     def push(self):
@@ -75,8 +75,8 @@ class Backend:
 
     @property
     def slow(self):
-        """It may be emulated on the host, so cases must be small."""
-        return self.name in ("interpreter", "ascend")
+        """It is interpreted in Python, so cases must be small."""
+        return self.name == "interpreter"
 
     def active(self):
         return npu_paged_ops.use_backend("triton") if self.name == "interpreter" else contextlib.nullcontext()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.backend import BF16, F16, F32, only
+from tests.backend import BF16, F16, F32, never
 from tests.cases import attend, attention_case, check_attention, expected_of, randn
 
 BOTH = pytest.mark.parametrize("query_lens", [None, [5, 2, 23]], ids=["decode", "prefill"])
@@ -53,7 +53,7 @@ def test_window(backend, query_lens, window):
     check(backend, query_lens, window=window)
 
 
-@only("reference", "cuda")
+@never("interpreter")
 def test_windows_around_tile_edges(backend):
     for window in (2, 63, 64, 65, 129, 1000):
         check_attention(backend, attention_case([window, window + 1, 1300, 4097], window=window))
@@ -151,7 +151,7 @@ def test_changed_numbers_take_effect(backend):
         check_attention(backend, case | numbers)
 
 
-@only("reference", "cuda")
+@never("interpreter")
 @pytest.mark.parametrize("seed", range(10))
 def test_random_combination(backend, seed):
     rng = random.Random(seed)

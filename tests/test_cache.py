@@ -7,7 +7,7 @@ import torch
 
 from npu_paged_ops.testing import hostile_cache
 from tests import oracle
-from tests.backend import BF16, F8, F16, F32, only
+from tests.backend import BF16, F8, F16, F32, never
 from tests.cases import (
     Guarded,
     assert_only_view_changed,
@@ -120,7 +120,7 @@ def test_load_of_nothing(backend, lengths):
     assert_same_pair(backend.paged_cache_load(*paged[:3], offsets(lengths), cumsum=True), rows)
 
 
-@only("reference", "cuda")
+@never("interpreter")
 def test_load_of_large_and_skewed_batches(backend):
     rng = random.Random(0)
     for batch in (1, 129, 1025, 3000):
@@ -223,6 +223,6 @@ def test_repeated_slot_spoils_no_other(backend):
     oracle.assert_same_bits(case["key_cache"].flatten(0, 1)[others], expected[others])
 
 
-@only("reference", "cuda")
+@never("interpreter")
 def test_store_of_many_tokens(backend):
     check_store(backend, store_case(70000 if backend.name == "cuda" else 3000, page=16))

@@ -6,12 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import npu_paged_ops
 from tests import oracle
-from tests.backend import F8, F16, Mirror, only
+from tests.backend import F8, F16, Mirror, never
 from tests.calls import OPERATORS, assert_right, assert_unchanged, snapshot, valid_call
 from tests.cases import attention_case, expected_of, ints, offsets, randn, rope_tables
 from tests.memory import peak_bytes
 
-pytestmark = only("reference", "cuda")
+pytestmark = never("interpreter")
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +60,7 @@ def test_opcheck(backend, operator, options):
 
 
 @pytest.mark.parametrize("operator", ["paged_cache_store", "rope_and_store", "paged_decode", "paged_prefill"])
+@never("ascend")
 def test_opcheck_with_float8_caches(backend, operator):
     """Without opcheck's schema test, whose own comparison has no float8 kernel."""
     case = {name: x.to(F8) if name.endswith("_cache") else x for name, x in valid_call(operator).items()}
@@ -85,6 +86,7 @@ def test_allocating_attention_with_every_option_compiles(backend):
     oracle.assert_attention(result, expected_of(case))
 
 
+@never("ascend")
 def test_float8_store_and_decode_compile(backend):
     def step(query, key, value, key_cache, value_cache, slots, table, lengths):
         npu_paged_ops.paged_cache_store(key, value, key_cache, value_cache, slots, k_scale=0.5)
@@ -137,6 +139,7 @@ def layer_inputs(batch, blocks):
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("layer", [separate_layer, fused_layer])
+@never("ascend")  # Inductor needs triton-ascend there
 def test_inductor_writes_views_in_place(backend, layer, dynamic):
     """The compiled layer equals the eager one, keeps the offsets of the views it writes, and clones no cache."""
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic)

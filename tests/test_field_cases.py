@@ -10,7 +10,7 @@ import torch
 
 from npu_paged_ops.testing import hostile_cache
 from tests import oracle
-from tests.backend import F16, F32, never, only
+from tests.backend import F16, F32, never
 from tests.cases import attend, attention_case, check_attention, ints, nans, offsets, randn, rope_tables
 
 ONE_TO_EIGHT = torch.arange(1.0, 9.0, dtype=F16)
@@ -90,7 +90,6 @@ def test_offsets_beyond_32_bits(backend):
     oracle.assert_same_bits(value_cache[block].cpu(), key)
 
 
-@never("ascend")
 def test_rows_beyond_32_bits(backend):
     """The same for tensors other than caches: the third row of each starts at element 2^31."""
     pool = torch.empty(2**31 + 256, dtype=F16, device=backend.device)
@@ -142,7 +141,7 @@ def test_lse_is_a_natural_logarithm(backend):
     assert_rows(backend.paged_decode(*ramp(8), return_lse=True)[1], [math.log(8)], 1e-6)
 
 
-@only("reference", "cuda")
+@never("interpreter")
 def test_row_alone_and_among_63_others(backend):
     lengths = [61 * b for b in range(64)]
     lengths[40] = 4096
@@ -200,7 +199,7 @@ def test_scores_beyond_the_range_of_float16(backend):
         assert_rows(lse, [262144 + math.log(3)], 2.0**-22)
 
 
-@only("reference", "cuda")
+@never("interpreter")
 def test_more_sequences_than_a_grid_axis_holds(backend):
     batch, cache = 65536, torch.ones(1, 16, 1, 64, dtype=F16)
     query, out = torch.zeros(batch, 1, 64, dtype=F16), nans(batch, 1, 64)

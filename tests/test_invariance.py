@@ -55,7 +55,7 @@ def test_repeated_calls_give_the_same_bits(backend, query_lens):
     [
         pytest.param(attention_case, F32, {"heads": 2, "kv_heads": 1}, id="plain"),
         pytest.param(mla_case, F16, {}, id="mla", marks=never("interpreter")),
-        pytest.param(attention_case, BF16, {"heads": 8, "d": 128}, id="llama", marks=only("reference", "cuda")),
+        pytest.param(attention_case, BF16, {"heads": 8, "d": 128}, id="llama", marks=never("interpreter")),
         pytest.param(
             attention_case, F16, {"window": 700, "sinks": torch.ones(4), "cache_dtype": F8}, id="options",
             marks=only("reference", "cuda"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.backend import BF16, F16, F32, only
+from tests.backend import BF16, F16, F32, never
 from tests.cases import attend, attention_case, expected_of, ints, randn, spaced, strided
 
 
@@ -50,7 +50,7 @@ def test_merge_of_nothing(backend):
     check(backend, parts(0))
 
 
-@only("reference", "cuda")
+@never("interpreter")
 def test_merge_of_many_rows(backend):
     check(backend, parts(70000 if backend.name == "cuda" else 3000, 1))
 

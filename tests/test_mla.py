@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.backend import BF16, F16, F32, only
+from tests.backend import BF16, F16, F32, never
 from tests.cases import check_attention, expected_of, mla_case, spaced, strided
 
 BOTH = pytest.mark.parametrize("query_lens", [None, [3, 2, 4]], ids=["one-query", "several"])
@@ -19,9 +19,9 @@ LENGTHS = [45, 0, 3]
         (3, 20, 6, 3, F32),
         (16, 512, 64, 64, F16),
         (16, 512, 64, 16, BF16),
-        pytest.param(20, 512, 64, 16, F32, marks=only("reference", "cuda")),
-        pytest.param(128, 512, 64, 64, BF16, marks=only("reference", "cuda")),
-        pytest.param(40, 256, 32, 1, BF16, marks=only("reference", "cuda")),
+        pytest.param(20, 512, 64, 16, F32, marks=never("interpreter")),
+        pytest.param(128, 512, 64, 64, BF16, marks=never("interpreter")),
+        pytest.param(40, 256, 32, 1, BF16, marks=never("interpreter")),
     ],
 )
 def test_mla(backend, query_lens, heads, latent, rope, page, dtype):
@@ -44,7 +44,7 @@ def test_mla_on_a_split_context(backend, query_lens):
     check_attention(backend, mla_case([600 if backend.slow else 20000], query_lens))
 
 
-@only("reference", "cuda")
+@never("interpreter")
 def test_mla_on_a_large_batch_and_a_whole_prompt(backend):
     check_attention(backend, mla_case([7 * b % 90 for b in range(200)]))
     check_attention(backend, mla_case([300, 70], [300, 1]))

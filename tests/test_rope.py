@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.backend import BF16, F8, F16, F32, only
+from tests.backend import BF16, F8, F16, F32, never
 from tests.cases import (
     Guarded,
     assert_only_view_changed,
@@ -87,7 +87,7 @@ def test_rope_of_nothing(backend, tokens, heads):
     assert backend.rope(*rope_case(tokens, heads)).shape == (tokens, heads, 32)
 
 
-@only("reference", "cuda")
+@never("interpreter")
 def test_rope_of_many_tokens(backend):
     case = rope_case(70000 if backend.name == "cuda" else 3000, heads=1)
     oracle.assert_rounded(backend.rope(*case), oracle.rope(*case))
@@ -181,6 +181,6 @@ def test_rope_and_store_of_nothing(backend):
     check_fused(backend, fused_case(0))
 
 
-@only("reference", "cuda")
+@never("interpreter")
 def test_rope_and_store_of_many_tokens(backend):
     check_fused(backend, fused_case(5000))

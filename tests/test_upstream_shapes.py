@@ -15,13 +15,13 @@ from tests.cases import ints, nans, offsets, randn
 
 
 def sampled(cases, *, reference, emulated, cheap):
-    """Marks each case with the backends that run it. The emulated ones draw from the `cheap` cases."""
+    """Marks each case with the backends that run it. The interpreter draws from the `cheap` cases."""
     rng = random.Random(0)
     on_host = rng.sample(cases, reference)
     on_emulators = rng.sample([case for case in cases if cheap(*case)], emulated)
     for case in cases:
-        others = ["reference"] * (case in on_host) + ["interpreter", "ascend"] * (case in on_emulators)
-        yield pytest.param(*case, marks=only("cuda", *others))
+        others = ["reference"] * (case in on_host) + ["interpreter"] * (case in on_emulators)
+        yield pytest.param(*case, marks=only("cuda", "ascend", *others))
 
 
 def assert_close(actual, expected, atol, rtol):
