@@ -20,8 +20,8 @@ def _window(p: Attention) -> tuple[int, int]:
 
 
 def _require_plain(p: Attention) -> None:
-    if p.row.window or p.row.sinks:
-        raise NotImplementedError("takes no window or sinks")
+    if p.row.window or p.row.sinks or p.row.softcap:
+        raise NotImplementedError("is not called with a window, sinks or a soft cap here")
 
 
 def flash_attention_3(p: Attention, splits: int) -> Call:
@@ -32,7 +32,7 @@ def flash_attention_3(p: Attention, splits: int) -> Call:
     plan = get_scheduler_metadata(
         len(row.lengths), longest_q, longest, row.heads, row.kv_heads, row.d - row.dv if mla else row.d, p.lengths,
         row.dtype, headdim_v=row.dv, cu_seqlens_q=p.cu_seqlens_q, page_size=p.page, causal=True,
-        window_size=_window(p), num_splits=splits,
+        window_size=_window(p), has_softcap=row.softcap is not None, num_splits=splits,
     )  # fmt: skip
     sinks = None if p.sinks is None else p.sinks.to(row.dtype)
 
@@ -40,8 +40,8 @@ def flash_attention_3(p: Attention, splits: int) -> Call:
         q, k, q_v = (x.q_rope, x.rope_cache, x.q_nope) if mla else (x.q, x.k_cache, None)
         flash_attn_varlen_func(
             q, k, x.v_cache, longest_q, p.cu_seqlens_q, longest, seqused_k=p.lengths, q_v=q_v, block_table=p.table,
-            causal=True, softmax_scale=p.scale, window_size=_window(p), s_aux=sinks, out=x.out,
-            scheduler_metadata=plan, num_splits=splits, fa_version=3,
+            causal=True, softmax_scale=p.scale, window_size=_window(p), s_aux=sinks, softcap=row.softcap or 0.0,
+            out=x.out, scheduler_metadata=plan, num_splits=splits, fa_version=3,
         )  # fmt: skip
         return x.out
 
@@ -58,7 +58,8 @@ def vllm_triton(p: Attention) -> Call:
     def call(x: Inputs) -> Tensor:
         unified_attention(
             x.q, x.k_cache, x.v_cache, x.out, p.cu_seqlens_q, max(p.query_lens), p.lengths, max(row.lengths), p.scale,
-            True, _window(p), p.table, 0, None, None, None, 128 // row.kv_heads, 16, *segments, sinks=p.sinks,
+            True, _window(p), p.table, row.softcap or 0, None, None, None, 128 // row.kv_heads, 16, *segments,
+            sinks=p.sinks,
         )  # fmt: skip
         return x.out
 
@@ -92,8 +93,8 @@ def flashinfer_mla(p: Attention) -> Call:
 
     row, wrapper = p.row, BatchMLAPagedAttentionWrapper(_workspace("mla"), backend="fa3")
     wrapper.plan(
-        p.cu_seqlens_q, p.page_offsets, p.page_ids, p.lengths, row.heads, row.dv, row.d - row.dv, p.page, False,
-        p.scale, row.dtype, row.dtype,
+        p.cu_seqlens_q, p.page_offsets, p.page_ids, p.lengths, row.heads, row.dv, row.d - row.dv, p.page,
+        row.query_lens is not None, p.scale, row.dtype, row.dtype,
     )  # fmt: skip
     return lambda x: wrapper.run(x.q_nope, x.q_rope, x.v_cache[:, :, 0], x.rope_cache[:, :, 0], out=x.out)
 
@@ -105,8 +106,9 @@ def flash_mla(p: Attention) -> Call:
         raise NotImplementedError("takes only pages of 64")
     plan = get_mla_metadata()[0]  # filled by the first call
     return lambda x: flash_mla_with_kvcache(
-        x.q[:, None], x.k_cache, p.table, p.lengths, p.row.dv, plan, softmax_scale=p.scale
-    )[0]
+        x.q.unflatten(0, (len(p.lengths), -1)), x.k_cache, p.table, p.lengths, p.row.dv, plan, softmax_scale=p.scale,
+        causal=p.row.query_lens is not None,
+    )[0]  # fmt: skip
 
 
 def compiled_gather(p: Problem) -> Call:

@@ -1,5 +1,7 @@
 """A row's tensors, our call on them, and the float32 result that every contender must reach before it is timed."""
 
+import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -58,9 +60,13 @@ class Problem:
     def copies(self) -> list[Inputs]:
         return [self.inputs() for _ in range(math.ceil(COLD_BYTES / self.bytes_read) if self.device != "cpu" else 1)]
 
-    def check(self, call: Call) -> None:
+    @functools.cached_property
+    def _sample(self) -> tuple[Inputs, tuple[Tensor, ...]]:
         x = self.inputs()
-        expected = self.expected(x)
+        return x, self.expected(x)
+
+    def check(self, call: Call) -> None:
+        x, expected = copy.deepcopy(self._sample[0]), self._sample[1]  # a deep copy keeps views as views
         result = self.observed(x, call(x))
         for got, wanted in zip(result, expected, strict=True):
             error = (got.float().reshape(wanted.shape) - wanted).norm() / wanted.norm()
@@ -89,14 +95,16 @@ class Attention(Problem):
         self.cu_seqlens_q = self.integers([0, *itertools.accumulate(self.query_lens)])
         self.scale = row.d**-0.5
         self.sinks = self.random(row.heads).float() if row.sinks else None
-        visible = [min(length, row.window or length) for length in row.lengths]
+        sizes = list(zip(self.query_lens, row.lengths, strict=True))
+        visible = [min(k, (row.window or k) + q - 1) for q, k in sizes]
         token_bytes = row.kv_heads * (row.d + (0 if row.kind == "mla" else row.dv)) * (1 if row.float8 else 2)
         self.bytes_read = sum(visible) * token_bytes + sum(self.query_lens) * row.heads * row.d * 2
-        pairs = sum(q * k - q * (q - 1) // 2 for q, k in zip(self.query_lens, visible, strict=True))
+        pairs = sum(min(k - i, row.window or k) for q, k in sizes for i in range(q))
         self.flops = 2 * pairs * row.heads * (row.d + row.dv)
-        self.options: dict[str, Any] = {"scale": self.scale}
-        self.options |= {"window": row.window, "sinks": self.sinks} if row.window or row.sinks else {}
-        self.options |= {"batch_invariant": True} if row.batch_invariant else {}
+        options = {"scale": self.scale, "window": row.window, "sinks": self.sinks, "softcap": row.softcap}
+        options |= {"return_lse": row.lse or None, "batch_invariant": row.batch_invariant or None}
+        options["cu_seqlens_q"] = self.cu_seqlens_q if row.query_lens else None
+        self.options: dict[str, Any] = {name: x for name, x in options.items() if x is not None}
         self.cache_scale = 1 / 32 if row.float8 else 1.0
         if row.float8:
             self.options |= {name: torch.tensor(self.cache_scale, device=device) for name in ("k_scale", "v_scale")}
@@ -107,6 +115,8 @@ class Attention(Problem):
         if row.kind == "mla":
             x.v_cache, x.rope_cache = x.k_cache.split([row.dv, row.d - row.dv], -1)
             x.q_nope, x.q_rope = x.q.split([row.dv, row.d - row.dv], -1)
+        if row.kv_layout == "HND":  # peers take such a cache as an NHD view
+            x.k_cache, x.v_cache = (c.transpose(1, 2).contiguous().transpose(1, 2) for c in (x.k_cache, x.v_cache))
         if row.float8:
             x.k_cache, x.v_cache = ((c / self.cache_scale).to(torch.float8_e4m3fn) for c in (x.k_cache, x.v_cache))
         return x
@@ -119,6 +129,8 @@ class Attention(Problem):
             keys = torch.arange(len(slots), device=self.device)
             for part, positions in zip(q.split(512), keys[-len(q) :].split(512), strict=True):
                 scores = torch.einsum("tkgd,skd->kgts", part.float().unflatten(1, (row.kv_heads, -1)), k) * self.scale
+                if row.softcap:
+                    scores = row.softcap * (scores / row.softcap).tanh()
                 distance = positions[:, None] - keys
                 scores.masked_fill_((distance < 0) | (distance >= (row.window or len(keys))), -math.inf)
                 lse = scores.logsumexp(-1, keepdim=True)
@@ -134,9 +146,9 @@ class Attention(Problem):
             return ops.mla_decode(
                 x.q_nope, x.q_rope, x.v_cache, x.rope_cache, self.table, self.lengths, out=x.out, **self.options
             )
-        return ops.paged_prefill(
-            x.q, x.k_cache, x.v_cache, self.table, self.lengths, self.cu_seqlens_q, out=x.out, **self.options
-        )
+        k, v = (c if self.row.kv_layout == "NHD" else c.transpose(1, 2) for c in (x.k_cache, x.v_cache))
+        ops.paged_prefill(x.q, k, v, self.table, self.lengths, kv_layout=self.row.kv_layout, out=x.out, **self.options)
+        return x.out
 
 
 class Load(Problem):

@@ -1,5 +1,6 @@
 """The workloads, by name. Unless a row says otherwise: bfloat16, shuffled pages, 32 heads on 8 KV heads of size 128."""
 
+import operator
 import random
 from dataclasses import dataclass, replace
 
@@ -21,18 +22,25 @@ class Row:
     dtype: torch.dtype = torch.bfloat16
     window: int | None = None
     sinks: bool = False
+    softcap: float | None = None
+    lse: bool = False
+    kv_layout: str = "NHD"
     table_tokens: int = 0  # what a row of the block table holds, if more than the longest sequence
     float8: bool = False
     batch_invariant: bool = False
     atb: bool = False  # also time the `atb` name
 
 
-def _ragged(count: int, longest: int) -> tuple[int, ...]:
-    generator = random.Random(0)
+def _ragged(count: int, longest: int, seed: int = 0) -> tuple[int, ...]:
+    generator = random.Random(seed)
     return tuple(generator.randint(1, longest) for _ in range(count))
 
 
 _MLA = Row("m1", "64 x 4096, 16 heads", "mla", (4096,) * 64, heads=16, kv_heads=1, d=576, dv=512, pages=(64, 128))
+
+_NEW, _PREFIXES = _ragged(12, 1500), _ragged(12, 6000, seed=1)
+_PROMPTS = _ragged(5, 4000)
+_OPTIONS = Row("o0", "2 x 4096", "prefill", (4096,) * 2, (4096,) * 2, pages=(16,))
 
 _PEER_ROWS = [
     Row("d1", "1 x 32768", "decode", (32768,)),
@@ -51,11 +59,27 @@ _PEER_ROWS = [
     Row("x5", "12 ragged, up to 3000, in a table for 131072", "decode", _ragged(12, 3000), table_tokens=131072),
     _MLA,
     replace(_MLA, name="m2", work="64 x 4096, 128 heads", heads=128),
+    replace(_MLA, name="m3", work="48 ragged, up to 8192, 32 heads", lengths=_ragged(48, 8192), heads=32),
+    replace(_MLA, name="m4", work="40 x (2 new of 5000), 16 heads", lengths=(5000,) * 40, query_lens=(2,) * 40),
+    replace(_MLA, name="m5", work="24 ragged with 2 new, up to 6000, 128 heads", lengths=_ragged(24, 6000),
+            query_lens=(2,) * 24, heads=128),
     Row("p1", "1 x 8192", "prefill", (8192,), (8192,)),
     Row("p2", "8 x 1024", "prefill", (1024,) * 8, (1024,) * 8),
     Row("p3", "4 x (512 new of 16384)", "prefill", (16384,) * 4, (512,) * 4),
     Row("p4", "1 x 2048 with 63 decodes of 4096", "prefill", (2048,) + (4096,) * 63, (2048,) + (1,) * 63),
-    Row("p5", "4 new of 32768", "prefill", (32768,), (4,)),
+    Row("y1", "12 ragged, up to 1500 new after up to 6000", "prefill", tuple(map(operator.add, _NEW, _PREFIXES)), _NEW),
+    Row("y2", "5 ragged, up to 4000, 28 heads on 4", "prefill", _PROMPTS, _PROMPTS, heads=28, kv_heads=4),
+    Row("y3", "3 x 3000, 64 heads of 64", "prefill", (3000,) * 3, (3000,) * 3, heads=64, d=64, dv=64),
+    Row("y4", "4 new of 32768", "prefill", (32768,), (4,)),
+    Row("y5", "40 ragged with 4 new, up to 8192", "prefill", _ragged(40, 8192), (4,) * 40),
+    Row("y6", "2 x 3000, 16 heads of 256", "prefill", (3000,) * 2, (3000,) * 2, heads=16, d=256, dv=256),
+    _OPTIONS,
+    replace(_OPTIONS, name="o1", work="o0 with a window of 1024", window=1024),
+    replace(_OPTIONS, name="o2", work="o0 with sinks", sinks=True),
+    replace(_OPTIONS, name="o3", work="o0 with a soft cap of 50", softcap=50.0),
+    replace(_OPTIONS, name="o4", work="o0 with the LSE", lse=True),
+    replace(_OPTIONS, name="o5", work="o0 in float16", dtype=torch.float16),
+    replace(_OPTIONS, name="o6", work="o0 on HND caches", kv_layout="HND"),
     Row("g1", "32 x 4096 tokens of 512 + 64, float16", "load", (4096,) * 32, kv_heads=1, d=512, dv=64, pages=(16,),
         dtype=torch.float16, atb=True),
     Row("g2", "32 x 2048 tokens", "load", (2048,) * 32),
@@ -68,7 +92,7 @@ _PEER_ROWS = [
 ROWS = {row.name: row for row in _PEER_ROWS}
 # What our own options gain or cost. These have no peers: compare them with the row that they are named after.
 ROWS["d3-fp8"] = replace(ROWS["d3"], name="d3-fp8", work="d3 on a float8 cache", float8=True, atb=False)
-for _name in ("d1", "d2", "d3", "d5", "m1", "p1", "p5"):
+for _name in ("d1", "d2", "d3", "d5", "m1", "p1", "y4"):
     ROWS[f"{_name}-inv"] = replace(
         ROWS[_name], name=f"{_name}-inv", work=f"{_name}, batch invariant", batch_invariant=True, atb=False
     )

@@ -13,7 +13,7 @@ import torch
 from benchmarks import atb_calls, peers, problems, timing
 from benchmarks.rows import CPU_ROWS, ROWS, Row
 
-HOST_TIMED = ("d8", "m1", "p2")
+HOST_TIMED = ("d8", "m2", "p2")
 
 
 def _setup(device: str) -> dict[str, Any]:
@@ -102,6 +102,7 @@ def main() -> None:
                 if peer := _best_peer(record["us"]):
                     ratios.append(record["us"][peer] / record["us"]["ours"])
                 print(_line(record), flush=True)
+                torch.cuda.empty_cache()  # of the graphs' own pools too
                 print(json.dumps(record | setup), file=raw, flush=True)
     if ratios:
         print(f"geometric mean of the ratios: {statistics.geometric_mean(ratios):.3f}")

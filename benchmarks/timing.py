@@ -8,25 +8,43 @@ from typing import Any
 
 import torch
 
+_LEAST_GRAPH_US = 1000  # a shorter graph goes round its inputs again, so that its own launch does not count
+
 
 def device_time(call: Callable[[Any], Any], copies: Sequence[Any]) -> float:
     """The median of 11 replays of one CUDA graph, whose calls rotate over `copies` so that L2 is cold."""
-    calls = list(copies) * math.ceil(8 / len(copies))
     call(copies[0])
+    graph, results = _capture(call, copies)
+    rounds = math.ceil(_LEAST_GRAPH_US / _replay(graph, 1))
+    if rounds > 1:
+        graph, results = _capture(call, [*copies] * rounds)
+    time.sleep(0.1)  # every contender starts from a rested power budget
+    return _replay(graph, 11) / len(results)
+
+
+def _capture(call: Callable[[Any], Any], copies: Sequence[Any]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
+    """The results are kept, so that an allocating call cannot reuse one warm output."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = [call(x) for x in calls]  # kept, so that an allocating call cannot reuse one warm output
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            results = [call(x) for x in copies]
+        finally:
+            graph.capture_end()
     graph.replay()
     torch.cuda.synchronize()
-    time.sleep(0.1)  # every contender starts from a rested power budget
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
+    return graph, results
+
+
+def _replay(graph: torch.cuda.CUDAGraph, times: int) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(times + 1)]
     events[0].record()
     for event in events[1:]:
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    del results
-    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(calls)
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3
 
 
 def host_time(call: Callable[[Any], Any], x: Any) -> float:

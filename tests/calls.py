@@ -4,7 +4,7 @@ import torch
 
 from tests import oracle
 from tests.backend import F16
-from tests.cases import attention_case, ints, mla_case, randn, rope_tables
+from tests.cases import LATENT, D, attention_case, ints, mla_case, randn, rope_tables
 
 OPERATORS = [
     "paged_cache_load",
@@ -18,7 +18,7 @@ OPERATORS = [
 ]
 
 
-def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d=32):
+def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d=D):
     """Arguments by name, outputs included, with no NaN. Shapes depend on the batch size but not on the lengths.
 
     Caches have `blocks` pages of 16 tokens and 2 KV heads (MLA: one); queries have 4 heads.
@@ -60,7 +60,8 @@ def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d
         case "paged_prefill":
             return paged(attention_case, d=d, **ragged) | {"out": rows(4 * batch, 4)}
         case "mla_decode":
-            return paged(mla_case, heads=4, latent=d, **ragged) | {"out": rows(4 * batch, 4)}
+            latent = LATENT if d == D else d
+            return paged(mla_case, heads=4, latent=latent, **ragged) | {"out": randn(4 * batch, 4, latent, dtype=dtype)}
         case "merge_attention":
             outs = {"out_a": rows(batch, 4), "out_b": rows(batch, 4)}
             return outs | {"lse_a": torch.randn(batch, 4), "lse_b": torch.randn(batch, 4)}

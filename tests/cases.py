@@ -9,6 +9,8 @@ from npu_paged_ops.testing import hostile_cache
 from tests import oracle
 from tests.backend import F16
 
+# The default head sizes: on a GPU those that its Hopper kernels take, elsewhere small ones that emulate quickly.
+D, LATENT, ROPE = (64, 512, 64) if torch.cuda.is_available() else (32, 64, 16)
 GUARD = 64  # elements; it keeps a guarded tensor aligned
 
 
@@ -39,7 +41,7 @@ def rope_tables(rows, rotary, dtype=torch.float32):
 
 
 def attention_case(
-    context_lens, query_lens=None, *, heads=4, kv_heads=2, d=32, dv=None, page=16, dtype=F16, cache_dtype=None,
+    context_lens, query_lens=None, *, heads=4, kv_heads=2, d=D, dv=None, page=16, dtype=F16, cache_dtype=None,
     index_dtype=torch.int32, width=None, padding=0, **options,
 ):  # fmt: skip
     """Arguments, by name, of `paged_decode` or, with `query_lens`, of `paged_prefill`. The cache is hostile.
@@ -61,7 +63,7 @@ def attention_case(
     return case | options
 
 
-def mla_case(context_lens, query_lens=None, *, latent=64, rope=16, **settings):
+def mla_case(context_lens, query_lens=None, *, latent=LATENT, rope=ROPE, **settings):
     """Arguments, by name, of `mla_decode`. Its two caches are halves of one tensor, as are its two queries."""
     case = attention_case(context_lens, query_lens, kv_heads=1, d=latent + rope, dv=1, **settings)
     del case["value_cache"]

@@ -21,10 +21,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--portable", action="store_true", help="keep a Hopper GPU on the kernels that other GPUs take")
+
+
 def pytest_configure(config):
+    if config.getoption("--portable"):
+        from npu_paged_ops.backends.cuda import attention
+
+        attention.takes_hopper_path = lambda *args: False
     for line in (
         "reference: runs the reference backend on CPU tensors",
         "interpreter: runs the Triton kernels on CPU tensors, in Triton's interpreter",
+        "compiler: compiles the Triton kernels for GPUs that need not be present",
         "cuda: needs an NVIDIA GPU",
         "ascend: needs an Ascend 910B",
         "only(*backends): exists for these backends alone",

@@ -8,6 +8,7 @@ import torch
 from tests import oracle
 from tests.backend import BF16, F16, F32, never, only
 from tests.cases import (
+    D,
     assert_only_view_changed,
     attend,
     attention_case,
@@ -19,7 +20,7 @@ from tests.cases import (
     whole_storage,
 )
 
-LARGE = only("reference", "cuda")
+LARGE = only("reference", "cuda", "ascend")
 BOTH = pytest.mark.parametrize("query_lens", [None, [5, 0, 19]], ids=["decode", "prefill"])
 LENGTHS = [37, 3, 19]
 
@@ -109,7 +110,7 @@ def test_value_pages_of_their_own(backend, query_lens):
     """V has another block count, table width and index dtype than K."""
     case = attention_case(LENGTHS, query_lens)
     table, blocks = case["block_table"].long(), len(case["value_cache"])
-    case["value_cache"] = torch.cat([nans(3, 16, 2, 32), case["value_cache"].flip(0)])
+    case["value_cache"] = torch.cat([nans(3, 16, 2, D), case["value_cache"].flip(0)])
     moved = torch.where((table >= 0) & (table < blocks), blocks + 2 - table, 2**40)
     case["value_block_table"] = torch.cat([moved, torch.full((3, 2), -1)], 1)
     check_attention(backend, case)
@@ -132,7 +133,7 @@ def test_nothing_to_attend_to(backend, context_lens, query_lens, padding):
 
 def test_no_blocks_and_no_table_entries(backend):
     case = attention_case([0, 0], width=0)
-    check_attention(backend, case | {"key_cache": nans(0, 16, 2, 32), "value_cache": nans(0, 16, 2, 32)})
+    check_attention(backend, case | {"key_cache": nans(0, 16, 2, D), "value_cache": nans(0, 16, 2, D)})
 
 
 @pytest.mark.parametrize("query_lens", [None, [3, 1, 2]], ids=["decode", "prefill"])
@@ -194,7 +195,7 @@ def test_float32_is_not_rounded_to_tf32(backend):
         torch.set_float32_matmul_precision(before)
 
 
-@only("reference", "cuda")
+@only("reference", "cuda", "ascend")
 def test_autocast_changes_nothing(backend):
     case = attention_case(LENGTHS, [5, 0, 19], dtype=F32)
     with torch.autocast(backend.device, dtype=F16):

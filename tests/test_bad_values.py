@@ -8,7 +8,7 @@ import torch
 from tests import oracle
 from tests.backend import never
 from tests.calls import OPERATORS, assert_right, assert_unchanged, snapshot, tensors_of, valid_call
-from tests.cases import Guarded, attend, expected_of, ints, offsets
+from tests.cases import D, Guarded, attend, expected_of, ints, offsets
 
 ATTENTION = ["paged_decode", "paged_prefill", "mla_decode"]
 READERS = [*ATTENTION, "paged_cache_load"]
@@ -64,7 +64,7 @@ def test_lengths_are_checked_before_ids(checking, operator):
         ("paged_cache_load", {"seq_starts": ints([28, 0, 0])}, ValueError, "seq_starts"),
         ("paged_cache_load", {"context_lens": ints([0, 9, 8, 12]), "cumsum": True}, ValueError, "context_lens"),
         ("paged_cache_load", {"context_lens": ints([190, 191, 192, 193]), "cumsum": True}, ValueError, "context_lens"),
-        ("paged_cache_load", {"key": torch.zeros(58, 2, 32).half(), "value": None}, ValueError, "key"),
+        ("paged_cache_load", {"key": torch.zeros(58, 2, D).half(), "value": None}, ValueError, "key"),
         ("paged_cache_store", {"slot_mapping": ints([0, 1, 2**32 - 1], torch.uint32)}, IndexError, "slot_mapping"),
     ],
 )

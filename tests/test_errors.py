@@ -10,7 +10,7 @@ import npu_paged_ops
 from tests import oracle
 from tests.backend import F8, Mirror, only
 from tests.calls import OPERATORS, assert_right, assert_unchanged, snapshot, tensors_of, valid_call
-from tests.cases import ints, spaced
+from tests.cases import D, ints, spaced
 
 EVERY_OPERATOR = pytest.mark.parametrize("operator", OPERATORS)
 WRITTEN = {
@@ -170,19 +170,19 @@ def test_size_mismatch_names_both_arguments(operator, name, axis, other):
         ("paged_decode", {"v_scale": math.nan}, ValueError),
         ("paged_decode", {"kv_layout": "nhd"}, ValueError),
         ("paged_decode", {"return_lse": "yes"}, TypeError),
-        ("paged_decode", {"key_cache": torch.zeros(9, 16, 2, 32, dtype=torch.int8)}, TypeError),
-        ("paged_decode", {"query": torch.zeros(3, 4, 32, dtype=F8)}, TypeError),
+        ("paged_decode", {"key_cache": torch.zeros(9, 16, 2, D, dtype=torch.int8)}, TypeError),
+        ("paged_decode", {"query": torch.zeros(3, 4, D, dtype=F8)}, TypeError),
         ("paged_decode", {"value_cache": torch.zeros(9, 16, 2, 577).half()}, ValueError),
-        ("paged_decode", {"key_cache": torch.zeros(9, 0, 2, 32).half()}, ValueError),
+        ("paged_decode", {"key_cache": torch.zeros(9, 0, 2, D).half()}, ValueError),
         ("mla_decode", {"scale": None}, TypeError),
-        ("mla_decode", {"latent_cache": torch.zeros(9, 16, 2, 32).half()}, ValueError),
+        ("mla_decode", {"latent_cache": torch.zeros(9, 16, 2, D).half()}, ValueError),
         ("paged_cache_load", {"cumsum": True}, ValueError),
         ("paged_cache_load", {"kv_layout": None}, TypeError),
         ("paged_cache_store", {"value": None}, ValueError),
         ("paged_cache_store", {"value_cache": None}, ValueError),
         ("paged_cache_store", {"k_scale": 0.0}, ValueError),
         ("rope", {"style": "llama"}, ValueError),
-        ("rope", {"cos": torch.zeros(50, 17), "sin": torch.zeros(50, 17)}, ValueError),
+        ("rope", {"cos": torch.zeros(50, D // 2 + 1), "sin": torch.zeros(50, D // 2 + 1)}, ValueError),
         ("rope_and_store", {"style": 1}, TypeError),
     ],
 )

@@ -62,6 +62,13 @@ def test_attention_with_odd_sizes_and_options(backend, query_lens):
     )
 
 
+@only("cuda")
+@pytest.mark.parametrize(("d", "dv"), [(16, 16), (32, 32), (64, 64), (256, 256), (32, 16), (80, 80), (192, 128)])
+def test_prefill_at_every_operand_width(backend, d, dv):
+    """Widened keys and values share a buffer, and one assembler went wrong where their widths differed."""
+    check_attention(backend, attention_case([337, 0, 70], [150, 2, 70], d=d, dv=dv, dtype=BF16, cache_dtype=F8))
+
+
 @pytest.mark.parametrize("name", ["key_cache", "value_cache"])
 def test_one_cache_alone_may_be_float8(backend, name):
     case = attention_case([37, 0, 70], dtype=BF16)

@@ -11,7 +11,7 @@ import npu_paged_ops
 from tests import oracle
 from tests.backend import BF16, F8, F16, Mirror, only
 from tests.calls import OPERATORS, assert_right, snapshot, tensors_of, valid_call
-from tests.cases import attention_case, ints, nans
+from tests.cases import D, attention_case, ints, nans
 
 ATTENTION = ["paged_decode", "paged_prefill", "mla_decode"]
 
@@ -74,7 +74,7 @@ def test_graph_replays_mla_with_one_query_a_sequence(backend):
 @only("cuda")
 def test_graph_writes_padded_batch_rows(backend):
     case = valid_call("paged_decode", [3, 9]) | {"return_lse": True}
-    check_replays("paged_decode", [case, case | {"context_lens": ints([3, 0]), "out": nans(2, 4, 32)}])
+    check_replays("paged_decode", [case, case | {"context_lens": ints([3, 0]), "out": nans(2, 4, D)}])
 
 
 @only("cuda")
@@ -194,7 +194,7 @@ def test_launch_follows_the_current_stream(backend, operator):
     assert_right(operator, before, case, mirror.on_host(result))
 
 
-@only("reference", "cuda")
+@only("reference", "cuda", "ascend")
 def test_threads_share_no_scratch(backend):
     cases = [constant_decode(value, backend.device) for value in (1, 2, 3, 4)]
     start = threading.Barrier(len(cases), timeout=60)

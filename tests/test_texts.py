@@ -77,7 +77,7 @@ npu_paged_ops::rope_and_store(Tensor(a!) query, Tensor key, Tensor? value, Tenso
 
 
 def message(operator, **spoilers):
-    case = valid_call(operator)
+    case = valid_call(operator, d=32)
     case.update({name: change(case[name]) if callable(change) else change for name, change in spoilers.items()})
     with pytest.raises((TypeError, ValueError, IndexError, RuntimeError)) as caught:
         getattr(npu_paged_ops, operator)(**case)

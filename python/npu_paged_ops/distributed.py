@@ -24,7 +24,7 @@ def merge_across_ranks(
     ignored. Pass `sinks` to the attention call of one rank only, so that they count once.
     """
     _arguments.tensors({"out": out, "lse": lse}, {})
-    _checks.same_device(("out", "lse"), (out, lse))
+    _checks.same_device({"out": out, "lse": lse})
     _checks.dtype("out", out, _checks.DATA_DTYPES)
     _checks.data("out", out, "T, H, Dv")
     _checks.dtype("lse", lse, (torch.float32,))

@@ -12,6 +12,7 @@ import torch
 
 import npu_paged_ops as ops
 from npu_paged_ops.backends.cuda import _gpu, _plan
+from npu_paged_ops.ops._operator import forget_signatures
 
 F32, F16, BF16, F8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
 GPUS = {80: _gpu.Gpu(80, 108, 163 << 10), 89: _gpu.Gpu(89, 128, 99 << 10), 90: _gpu.Gpu(90, 132, 227 << 10)}
@@ -23,7 +24,7 @@ def indices(*shape, dtype=torch.int32):
 
 def attention(prefill, dtype, d, *, heads=8, kv_heads=2, page=16, cache=None, index=torch.int32, **options):
     k, v = (torch.empty(4, page, kv_heads, d, dtype=cache or dtype) for _ in range(2))
-    args = [torch.empty(2, heads, d, dtype=dtype), k, v, indices(2, 4, dtype=index), indices(2, dtype=index)]
+    args = [torch.empty(2, heads, d, dtype=dtype), k, v, indices(2, 256, dtype=index), indices(2, dtype=index)]
     if prefill:
         return ops.paged_prefill(*args, indices(3, dtype=index), **options)
     return ops.paged_decode(*args, **options)
@@ -40,7 +41,7 @@ def every_option():
 def mla(heads=16, dtype=BF16, **options):
     q_nope, q_rope = torch.empty(2, heads, 576, dtype=dtype).split([512, 64], -1)
     latent, rope = torch.empty(4, 64, 1, 576, dtype=dtype).split([512, 64], -1)
-    ops.mla_decode(q_nope, q_rope, latent, rope, indices(2, 4), indices(2), scale=0.1, **options)
+    ops.mla_decode(q_nope, q_rope, latent, rope, indices(2, 256), indices(2), scale=0.1, **options)
 
 
 def elementwise(cache, **scales):
@@ -65,12 +66,17 @@ def rope_and_merge():
 CASES = {
     "decode": lambda: attention(False, BF16, 128),
     "prefill": lambda: attention(True, BF16, 128),
+    "prefill portable": lambda: attention(True, BF16, 128, alibi_slopes=torch.ones(8)),
     "decode float32 576": lambda: attention(False, F32, 576),
     "prefill float32 576": lambda: attention(True, F32, 576),
     "decode options": lambda: attention(
         False, F16, 80, page=3, index=torch.uint32, batch_invariant=True, **every_option()
     ),
+    "prefill options": lambda: attention(
+        True, F16, 64, index=torch.int64, window=300, sinks=torch.ones(8), softcap=30.0, return_lse=True
+    ),
     "mla": mla,
+    "mla of several queries": lambda: mla(cu_seqlens_q=indices(3, dtype=torch.uint32), return_lse=True),
     "decode float8": lambda: attention(False, BF16, 128, cache=F8, k_scale=0.5, index=torch.int64),
     "store float8": lambda: elementwise(F8, k_scale=0.5, v_scale=torch.ones(2)),
     "copy float8": lambda: copies(F8),
@@ -82,9 +88,10 @@ CASES = {
 def compile_case(case, gpu):
     """The kernels that the case would launch."""
     kernels = []
+    forget_signatures()
     with (
         mock.patch.object(_gpu, "describe", lambda device: gpu),
-        mock.patch.object(_plan.Plan, "__call__", lambda plan, args: kernels.extend(x.kernel for x in plan._launches)),
+        mock.patch.object(_plan.Plan, "run", lambda plan, *args: kernels.extend(step.kernel for step in plan.steps)),
         ops.use_backend("triton"),
     ):
         case()
@@ -102,10 +109,12 @@ def main():
         ptx = "".join(kernel.asm["ptx"] for kernel in kernels)
         report = {
             "case": name,
+            "kernels": [kernel.name for kernel in kernels],
             "spare_shared_bytes": gpu.shared_bytes - max(kernel.metadata.shared for kernel in kernels),
             "tensor_cores": "mma" in ptx,
+            "hinted": "L2::cache_hint" in ptx,
             "tf32": "tf32" in ptx,
-            "wide_loads": bool(re.search(r"cp\.async\.cg|ld\.global\.v4", ptx)),
+            "wide_loads": bool(re.search(r"cp\.async\.cg|cp\.async\.bulk|ld\.global\.v4", ptx)),
         }
         print(json.dumps(report), flush=True)
 

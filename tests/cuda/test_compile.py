@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.compiler
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,6 +29,10 @@ def test_kernels_compile(capability):
                 "key_cache is float8_e4m3fn, which takes a GPU of sm_89 or later to convert, got sm_80"
             )
     assert {"decode float32 576", "prefill float32 576", "copy float8"} <= reports.keys()
+    hopper = capability == 90 and triton.__version__.startswith(("3.6.", "3.9."))
+    assert reports["decode"]["hinted"] == reports["mla of several queries"]["hinted"] == hopper
+    for case, kernel in (("prefill", "prefill"), ("prefill options", "prefill"), ("mla of several queries", "mla")):
+        assert (kernel if hopper else "attend_tiles") in reports[case]["kernels"]
     for case, report in reports.items():
         assert report["spare_shared_bytes"] >= 0, case
         assert report["wide_loads"], case

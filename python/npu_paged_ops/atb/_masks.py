@@ -15,7 +15,7 @@ _HIDING = -9984.0  # the customary -10000, in bfloat16
 
 
 def _check(mask: Tensor, query: Tensor, fits: bool, expected: str) -> None:
-    _checks.same_device(("query", "mask"), (query, mask))
+    _checks.same_device({"query": query, "mask": mask})
     _checks.same_dtype("mask", mask, "query", query, also=torch.float32)
     if not fits:
         raise ValueError(f"mask must have shape {expected}, got {list(mask.shape)}")

@@ -82,7 +82,7 @@ def attention_with_lse(
             if lse is not None:
                 lse.fill_(-math.inf)
     elif lse is not None:
-        _checks.same_device(("q_nope", "lse"), (q_nope, lse))
+        _checks.same_device({"q_nope": q_nope, "lse": lse})
         _checks.same_dtype("lse", lse, "q_nope", q_nope, also=torch.float32)
         _checks.shape("lse", lse, (*q_nope.shape[:2], 1), "q_nope")
         _checks.writable("lse", lse)
@@ -146,7 +146,7 @@ def _with_bias(
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Only `paged_prefill` takes a bias. It needs whole keys, so the pages in use are gathered side by side."""
-    _checks.same_device(("q_nope", "q_rope", "ctkv", "k_rope"), (q_nope, q_rope, ctkv, k_rope))
+    _checks.same_device({"q_nope": q_nope, "q_rope": q_rope, "ctkv": ctkv, "k_rope": k_rope})
     for name, x in (("q_rope", q_rope), ("ctkv", ctkv), ("k_rope", k_rope)):
         _checks.same_dtype(name, x, "q_nope", q_nope)
     _, page, _, latent = ctkv.shape

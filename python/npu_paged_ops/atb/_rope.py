@@ -26,7 +26,7 @@ def rotary_embedding(
     positions = positions.flatten()
 
     # The key is rotated last, so all that could be wrong with it is judged first.
-    _checks.same_device(("query", "key"), (query, key))
+    _checks.same_device({"query": query, "key": key})
     _checks.same_dtype("key", key, "query", query)
     query_heads, key_heads = _heads("query", query, len(positions), width), _heads("key", key, len(positions), width)
     for heads in _joined(query_heads, key_heads):

@@ -99,7 +99,7 @@ def ring_mla(
 
 def _check_ring_inputs(q_nope: Tensor, q_rope: Tensor, k_nope: Tensor, k_rope: Tensor, value: Tensor) -> None:
     inputs = {"q_nope": q_nope, "q_rope": q_rope, "k_nope": k_nope, "k_rope": k_rope, "value": value}
-    _checks.same_device(list(inputs), list(inputs.values()))
+    _checks.same_device(inputs)
     for name, x in inputs.items():
         _checks.rank(name, x, "T, H, D")
         _checks.same_dtype(name, x, "q_nope", q_nope)
@@ -114,7 +114,7 @@ def _partial_result(
     if out is None or lse is None:
         raise ValueError(f"{names[0]} and {names[1]} must be tensors with calc_type_default, got None")
     tokens, heads, _ = q_nope.shape
-    _checks.same_device(("q_nope", *names), (q_nope, out, lse))
+    _checks.same_device({"q_nope": q_nope, names[0]: out, names[1]: lse})
     _checks.same_dtype(names[0], out, "q_nope", q_nope)
     _checks.shape(names[0], out, (tokens, heads, value.shape[2]), "q_nope and value")
     _checks.dtype(names[1], lse, (torch.float32,))
@@ -155,7 +155,7 @@ def _paged(
     parts = []
     for name, x in {**key_parts, "value": value}.items():
         _layouts.refuse_int8(name, x)
-        _checks.same_device(("query", name), (query, x))
+        _checks.same_device({"query": query, name: x})
         _checks.same_dtype(name, x, "query", query)
         parts.append(_rows(name, _layouts.dense(x), "num_kv_heads", kv_heads, len(indices)))
 

@@ -21,6 +21,14 @@ def tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
             _refuse(name, x)
 
 
+def all_fit(*xs: Any) -> bool:
+    """A quick way to know that `tensors` would refuse none of these."""
+    for x in xs:
+        if not isinstance(x, Tensor) or x.requires_grad:
+            return False
+    return True
+
+
 def _refuse(name: str, x: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")

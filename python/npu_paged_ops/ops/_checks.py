@@ -19,11 +19,11 @@ def _either(options: Sequence[Any]) -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} or {names[-1]}"
 
 
-def same_device(names: Sequence[str], tensors: Sequence[Any]) -> None:
-    device = tensors[0].device
-    for name, x in zip(names, tensors, strict=False):
-        if x is not None and x.device != device:
-            raise ValueError(f"{name} must be on the device of {names[0]}, {device}, got {x.device}")
+def same_device(tensors: dict[str, Tensor]) -> None:
+    first_name, first = next(iter(tensors.items()))
+    for name, x in tensors.items():
+        if x.device != first.device:
+            raise ValueError(f"{name} must be on the device of {first_name}, {first.device}, got {x.device}")
 
 
 def choice(name: str, value: str, options: Sequence[str]) -> None:

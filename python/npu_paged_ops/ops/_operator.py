@@ -1,5 +1,6 @@
 """Registers a `torch.ops.npu_paged_ops` operator, and carries its calls through the checks to a backend."""
 
+import functools
 import importlib
 import os
 from collections.abc import Callable
@@ -9,18 +10,21 @@ import torch
 
 from npu_paged_ops.backends import _choice
 from npu_paged_ops.ops import _checks
+from npu_paged_ops.ops._signatures import Runner, Signatures
 
 _LIBRARY = torch.library.Library("npu_paged_ops", "DEF")
 _PACKAGE_BY_DISPATCH_KEY = {"CPU": "cpu", "CUDA": "cuda", "PrivateUse1": "ascend"}
-_MAX_SIGNATURES = 4096  # per operator and device type; about 10 MB
+_SIGNATURES: list[Signatures] = []
 
-Runner = Callable[[tuple[Any, ...]], None]
+# `os.environ` takes a microsecond to report a missing name, so every call first asks the dict behind it.
+_ENVIRONMENT = vars(os.environ)["_data"]
+_CHECK = os.environ.encodekey("NPU_PAGED_OPS_CHECK")
 
 
 class Operator:
     """An operator that returns nothing. Its schema lists every tensor before any option.
 
-    `call_type` is a NamedTuple of the schema's arguments. `check` judges shapes, dtypes and options without reading
+    `call_type` makes a NamedTuple of the arguments. `check` judges shapes, dtypes and options without reading
     data, and `check_values` reads the indices. `check_values` and the backends see every cache as [N,P,Hk,D].
 
     The backend's function has the operator's name, in a file named like the one that defines `call_type`.
@@ -29,18 +33,20 @@ class Operator:
     def __init__(
         self, schema: str, call_type: Any, check: Callable[[Any], None], check_values: Callable[[Any], None] | None
     ) -> None:
-        self._name = _LIBRARY.define(schema)
+        _LIBRARY.define(schema)
+        full_name = schema.partition("(")[0]
+        self._name, _, overload = full_name.partition(".")
         self._call_type, self._check, self._check_values = call_type, check, check_values
-        self._tensor_count = schema.count("Tensor")
-        self.overload = getattr(torch.ops.npu_paged_ops, self._name).default
+        self._schema = schema
+        self.overload = getattr(getattr(torch.ops.npu_paged_ops, self._name), overload or "default")
         for key, package in _PACKAGE_BY_DISPATCH_KEY.items():
-            _LIBRARY.impl(self._name, self._kernel(package), key)
-        _LIBRARY.impl(self._name, torch.library.fallthrough_kernel, "Autograd")  # the public functions refuse grad
+            _LIBRARY.impl(full_name, self._kernel(package), key)
+        _LIBRARY.impl(full_name, torch.library.fallthrough_kernel, "Autograd")  # the public functions refuse grad
         torch.library.register_fake(self.overload, lambda *args: self._check_arguments(args), lib=_LIBRARY)
 
     def _check_arguments(self, args: tuple[Any, ...]) -> None:
         call = self._call_type(*args)
-        _checks.same_device(call._fields[: self._tensor_count], args)
+        _checks.same_device({name: x for name, x in call._asdict().items() if isinstance(x, torch.Tensor)})
         self._check(call)
 
     def _as_nhd(self, args: tuple[Any, ...]) -> Any:
@@ -52,35 +58,34 @@ class Operator:
 
     def _kernel(self, native: str) -> Callable[..., None]:
         """Checks and launch settings depend only on a call's signature, so they are worked out once for each."""
-        count = self._tensor_count
-        runners: dict[tuple[Any, ...], Runner] = {}
+        signatures = Signatures(self._schema, functools.partial(self._prepare, native))
+        _SIGNATURES.append(signatures)
+        find, check_values = signatures.find, self._check_values
 
         def kernel(*args: Any) -> None:
             package = _choice.package or native
-            tensors = [
-                None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in args[:count]
-            ]
-            signature = (package, args[count:], *tensors)
-            run = runners.get(signature)
-            if run is None:
-                if native == "ascend" and package != native:
-                    raise NotImplementedError("use_backend serves CPU and CUDA tensors, got NPU tensors")
-                self._check_arguments(args)
-                if len(runners) >= _MAX_SIGNATURES:
-                    runners.clear()
-                run = runners[signature] = self._runner(package, args)
-            if self._check_values and (package == "cpu" or _debug_checks_on(args[0])):
-                self._check_values(self._as_nhd(args))
-            run(args)
+            run, addresses = find(package, args)
+            if check_values and (package == "cpu" or (_CHECK in _ENVIRONMENT and _debug_checks_on(args[0]))):
+                check_values(self._as_nhd(args))
+            run(args, addresses)
 
         return kernel
 
-    def _runner(self, package: str, args: tuple[Any, ...]) -> Runner:
+    def _prepare(self, native: str, package: str, args: tuple[Any, ...]) -> Runner:
+        if native == "ascend" and package != native:
+            raise NotImplementedError("use_backend serves CPU and CUDA tensors, got NPU tensors")
+        self._check_arguments(args)
         file = self._call_type.__module__.rpartition(".")[2]
         function = getattr(importlib.import_module(f"npu_paged_ops.backends.{package}.{file}"), self._name)
         if package == "cuda":  # its functions launch nothing: they return a plan that serves the whole signature
-            return function(self._as_nhd(args))
-        return lambda args: function(self._as_nhd(args))
+            return function(self._as_nhd(args)).run
+        return lambda args, addresses: function(self._as_nhd(args))
+
+
+def forget_signatures() -> None:
+    """For tests and benchmarks that change how a backend plans."""
+    for signatures in _SIGNATURES:
+        signatures.clear()
 
 
 def _debug_checks_on(tensor: torch.Tensor) -> bool:

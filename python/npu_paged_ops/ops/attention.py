@@ -82,11 +82,28 @@ def paged_decode(
 
     It means the same as `paged_prefill` with one query a sequence, and takes the options described there.
     """
+    if (
+        window is None and sinks is None and alibi_slopes is None and softcap is None and bias is None
+        and k_scale is None and v_scale is None and value_block_table is None and kv_layout == "NHD"
+        and return_lse is False and batch_invariant is False and (scale is None or type(scale) is float)
+        and _arguments.all_fit(query, key_cache, value_cache, block_table, context_lens, query if out is None else out)
+    ):  # fmt: skip
+        out = _output(query, value_cache, out)
+        _PLAIN_DECODE(query, key_cache, value_cache, block_table, context_lens, out, scale)
+        return out
     return _attend(
         query, key_cache, value_cache, block_table, context_lens, None, True,
         scale, window, sinks, alibi_slopes, softcap, bias, k_scale, v_scale, value_block_table, kv_layout, out,
         return_lse, batch_invariant,
     )  # fmt: skip
+
+
+def _output(query: Tensor, value_cache: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        return query.new_empty((*query.shape[:2], *value_cache.shape[3:]))
+    if torch.compiler.is_compiling():
+        _arguments.pin_written_views(rows=(out,))
+    return out
 
 
 def _attend(
@@ -103,10 +120,7 @@ def _attend(
     )  # fmt: skip
     k_tensor, k_number = _arguments.scale("k_scale", k_scale)
     v_tensor, v_number = _arguments.scale("v_scale", v_scale)
-    if out is None:
-        out = query.new_empty((*query.shape[:2], *value_cache.shape[3:]))
-    else:
-        _arguments.pin_written_views(rows=(out,))
+    out = _output(query, value_cache, out)
     lse = query.new_empty(query.shape[:2], dtype=torch.float32) if _arguments.flag("return_lse", return_lse) else None
     _OPERATOR(
         query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, value_block_table, sinks, alibi_slopes,
@@ -153,6 +167,19 @@ class AttentionCall(NamedTuple):
     def value_factor(self) -> float:
         """All that multiplies the result, apart from a tensor `v_scale`."""
         return 1.0 if self.v_scale_number is None else self.v_scale_number
+
+
+def plain_call(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, out: Tensor,
+    scale: float | None,
+) -> AttentionCall:  # fmt: skip
+    """One query a sequence, and no option but the scale."""
+    return AttentionCall(
+        query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q=None, value_block_table=None, sinks=None,
+        alibi_slopes=None, bias=None, k_scale=None, v_scale=None, out=out, lse=None, k_scale_number=None,
+        v_scale_number=None, scale=scale, window=None, softcap=None, causal=True, batch_invariant=False,
+        kv_layout="NHD",
+    )  # fmt: skip
 
 
 def _check(call: AttentionCall) -> None:
@@ -216,6 +243,15 @@ _OPERATOR = Operator(
     "Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, float? k_scale_number, float? v_scale_number, "
     "float? scale, int? window, float? softcap, bool causal, bool batch_invariant, str kv_layout) -> ()",
     AttentionCall,
+    _check,
+    _check_values,
+).overload
+
+# The dispatcher charges for every argument, None too. Most decode calls have no option, and this halves their bill.
+_PLAIN_DECODE = Operator(
+    "paged_attention.plain(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
+    "Tensor context_lens, Tensor(a!) out, float? scale) -> ()",
+    plain_call,
     _check,
     _check_values,
 ).overload

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_paged_ops.ops import _arguments, _checks, _values
 from npu_paged_ops.ops._operator import Operator
-from npu_paged_ops.ops.attention import AttentionCall
+from npu_paged_ops.ops.attention import AttentionCall, plain_call
 
 
 def mla_decode(
@@ -62,12 +62,9 @@ class MlaCall(NamedTuple):
     @property
     def latent_attention(self) -> AttentionCall:
         """The same attention, were there no rope part."""
-        return AttentionCall(
-            self.q_nope, self.latent_cache, self.latent_cache, self.block_table, self.context_lens, self.cu_seqlens_q,
-            value_block_table=None, sinks=None, alibi_slopes=None, bias=None, k_scale=None, v_scale=None, out=self.out,
-            lse=self.lse, k_scale_number=None, v_scale_number=None, scale=self.scale, window=None, softcap=None,
-            causal=True, batch_invariant=self.batch_invariant, kv_layout="NHD",
-        )  # fmt: skip
+        caches = self.latent_cache, self.latent_cache
+        plain = plain_call(self.q_nope, *caches, self.block_table, self.context_lens, self.out, self.scale)
+        return plain._replace(cu_seqlens_q=self.cu_seqlens_q, lse=self.lse, batch_invariant=self.batch_invariant)
 
 
 def _check(call: MlaCall) -> None:

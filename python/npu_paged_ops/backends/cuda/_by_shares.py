@@ -10,10 +10,10 @@ A sequence inside one share is written straight to the output. One that crosses 
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 from npu_paged_ops.backends.cuda._common import begin
-from npu_paged_ops.backends.cuda._results import join_pieces, write_pieces, write_rows
+from npu_paged_ops.backends.cuda._results import head_options, join_pieces, join_row, write_pieces, write_rows
 from npu_paged_ops.backends.cuda._softmax import Keys, Rows, attend, context_length
 
 SCAN = tl.constexpr(128)  # lengths in a step of the prefix sum; fixed, so that no batch size recompiles
@@ -69,6 +69,7 @@ def attend_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> Non
     unit, share = tl.program_id(0) % (C.kv_heads * BANDS), tl.program_id(0) // (C.kv_heads * BANDS)
     kv_head, members = unit // BANDS, unit % BANDS * C.rows + tl.arange(0, C.rows)
     heads, exists = kv_head * C.group + members, members < C.group
+    options = head_options(t, s, n, heads, exists, C)
 
     size = _share_size(t, s, n, C)
     share_start, share_stop = share * size, (share + 1) * size
@@ -83,7 +84,7 @@ def attend_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> Non
         rows = Rows(seq, kv_head, seq + zeros, heads, length - 1 + zeros, exists)
         partial = attend(t, s, n, rows, Keys(start, start, stop, start, stop), C)
         if (first >= share_start) & (first + tiles <= share_stop):
-            write_rows(t, s, n, rows, partial, C)
+            write_rows(t, s, rows, options, partial, C)
         else:
             first_share = first // size
             write_pieces(t, n, _first_piece(n, heads, first_share) + share - first_share, exists, partial, C)
@@ -99,11 +100,9 @@ def join_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
     It may read the lengths before it waits, since `attend_shares` lets it launch only after its own wait. It lets no
     kernel launch early: a grid launched while these programs hold registers lands unevenly on the SMs.
     """
-    if C.release_early:
-        gdc_launch_dependents()
     HEADS: tl.constexpr = C.kv_heads * C.group
     program = tl.program_id(0)
-    lane, head, candidate = program % n.lanes, program // n.lanes % HEADS, program // n.lanes // HEADS
+    head, candidate = program // n.lanes % HEADS, program // n.lanes // HEADS
     by_seq = n.batch < n.shares
     size = _share_size(t, s, n, C)
     seq_limit, tile_limit = tl.where(by_seq, candidate, n.batch), tl.where(by_seq, n.shares, candidate + 1) * size
@@ -116,4 +115,4 @@ def join_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
         if has_work | (program == 0):
             gdc_wait()
     if has_work:
-        join_pieces(t, s, n, seq, head, _first_piece(n, head, first_share), count, lane, C)
+        join_pieces(t, s, n, (seq, head, _first_piece(n, head, first_share)), count, join_row, C)

@@ -10,10 +10,10 @@ count of them.
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from npu_paged_ops.backends.cuda._common import at, begin, clamp, split_rows
-from npu_paged_ops.backends.cuda._results import join_pieces, peaks, write_pieces, write_rows
+from npu_paged_ops.backends.cuda._common import at, clamp, split_rows
+from npu_paged_ops.backends.cuda._results import head_options, join_pieces, join_row, peaks, write_pieces, write_rows
 from npu_paged_ops.backends.cuda._softmax import Keys, Rows, attend, context_length
 
 PROBES = tl.constexpr(128)
@@ -79,10 +79,11 @@ def _attend_piece(
 ) -> None:  # fmt: skip
     start = span.start + piece * size
     keys = Keys(start, span.oldest, tl.minimum(start + size, span.stop), span.clear_start, span.clear_stop)
+    options = head_options(t, s, n, rows.head, rows.exists, C)
     partial = attend(t, s, n, rows, keys, C)
     packed = rows.token * (C.kv_heads * C.group) + rows.head
     if count == 1:
-        write_rows(t, s, n, rows, partial, C)
+        write_rows(t, s, rows, options, partial, C)
     else:
         write_pieces(t, n, packed * n.most_pieces + piece, rows.exists, partial, C)
     if (n.most_pieces > 1) & (piece == 0):
@@ -92,10 +93,15 @@ def _attend_piece(
 @triton.jit
 def attend_tiles(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
     """`n.workers` programs divide a tile's pieces. Late tiles go first, since under a causal mask they cost most."""
-    begin(C)
+    if C.dependent_launch:
+        gdc_wait()
+        if not C.never_split:  # only the join may come early: a large grid would land unevenly beside this one
+            gdc_launch_dependents()
     program = tl.program_id(0)
-    kv_head, worker = program % C.kv_heads, program // C.kv_heads // n.tiles
-    seq, first_token, query_count, row = _find_queries(t, s, n, n.tiles - 1 - program // C.kv_heads % n.tiles, C)
+    kv_head, worker, place = program % C.kv_heads, 0, program // C.kv_heads
+    if not C.never_split:
+        worker, place = place // n.tiles, place % n.tiles
+    seq, first_token, query_count, row = _find_queries(t, s, n, n.tiles - 1 - place, C)
     if (row < 0) | (row >= query_count * C.group):
         return
 
@@ -108,7 +114,10 @@ def attend_tiles(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None
 
     size = tl.maximum(tl.cdiv(span.stop - span.start, n.splits * C.tile), C.least_steps) * C.tile
     count = tl.maximum(tl.cdiv(span.stop - span.start, size), 1)
-    if C.one_query:
+    if C.never_split:
+        options = head_options(t, s, n, rows.head, rows.exists, C)
+        write_rows(t, s, rows, options, attend(t, s, n, rows, span, C), C)
+    elif C.one_query:
         for piece in range(worker, count, n.workers):
             _attend_piece(t, s, n, rows, span, tl.cast(piece, tl.int32), size, count, C)
     elif worker < count:  # as many workers as pieces: a loop here would cost wide tiles their registers
@@ -120,9 +129,8 @@ def join_tiles(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
     if C.dependent_launch:
         gdc_wait()
     HEADS: tl.constexpr = C.kv_heads * C.group
-    lane = tl.program_id(0) % n.lanes
     for step in range(tl.program_id(0) // n.lanes, n.tokens * HEADS, tl.num_programs(0) // n.lanes):
         packed = tl.cast(step, tl.int32)
         count = tl.load(_counts(t, n, C) + packed)
         if (count > 1) & (count <= n.most_pieces):  # bad offsets can leave a row's count unwritten
-            join_pieces(t, s, n, packed // HEADS, packed % HEADS, packed * n.most_pieces, count, lane, C)
+            join_pieces(t, s, n, (packed // HEADS, packed % HEADS, packed * n.most_pieces), count, join_row, C)

@@ -42,4 +42,4 @@ def describe(device: torch.device) -> Gpu:
     capability = 10 * gpu.major + gpu.minor
     if capability < 80 or torch.version.hip:
         raise NotImplementedError(f"the Triton kernels need an NVIDIA GPU of sm_80 or later, got {gpu.name}")
-    return Gpu(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    return Gpu(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)  # type: ignore[attr-defined]

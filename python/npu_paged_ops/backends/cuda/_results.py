@@ -14,19 +14,27 @@ from npu_paged_ops.backends.cuda._softmax import Partial, Rows, exp, finite, par
 
 
 @triton.jit
-def _normalise(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, head: tl.tensor, exists: tl.tensor, peak: tl.tensor, total: tl.tensor,
-    C: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The accumulator's factor, and the LSE."""
+def head_options(
+    t: tl.tuple, s: tl.tuple, n: tl.tuple, head: tl.tensor, exists: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """The result's factor and, if there are sinks, the head's. Loaded early, they add no wait to a short kernel."""
     factor = tl.cast(n.value_factor, tl.float32)
     if t.v_scale is not None:
         factor *= tl.load(at(t.v_scale, s.v_scale, head // C.group), exists, 0.0)
+    options: tl.tuple = (factor,)
     if t.sinks is not None:
-        sink = tl.load(at(t.sinks, s.sinks, head), exists, 0.0)
-        new_peak = tl.maximum(peak, sink)
+        options += (tl.load(at(t.sinks, s.sinks, head), exists, 0.0),)
+    return options
+
+
+@triton.jit
+def normalise(options: tl.tuple, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """The accumulator's factor, and the LSE."""
+    factor = options[0]
+    if len(options) == 2:
+        new_peak = tl.maximum(peak, options[1])
         decay = exp(peak - finite(new_peak))
-        total = total * decay + exp(sink - finite(new_peak))
+        total = total * decay + exp(options[1] - finite(new_peak))
         factor, peak = factor * decay, new_peak
     empty = total == 0
     total = tl.where(empty, 1.0, total)
@@ -34,8 +42,8 @@ def _normalise(
 
 
 @triton.jit
-def write_rows(t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, partial: Partial, C: tl.constexpr) -> None:
-    factor, lse = _normalise(t, s, n, rows.head, rows.exists, partial.peak, partial.total, C)
+def write_rows(t: tl.tuple, s: tl.tuple, rows: Rows, options: tl.tuple, partial: Partial, C: tl.constexpr) -> None:
+    factor, lse = normalise(options, partial.peak, partial.total)
     out = at2(t.out, s.out, rows.token, rows.head)
     for i in tl.static_range(C.value_parts.count):
         pointers, mask = part_channels(out, rows.exists, C.value_parts.each[i])
@@ -61,43 +69,58 @@ def write_pieces(
 
 
 @triton.jit
-def join_pieces(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, token: tl.tensor, head: tl.tensor, first: tl.tensor, count: tl.tensor,
-    lane: tl.tensor, C: tl.constexpr,
-) -> None:  # fmt: skip
-    """Writes one row from the pieces first..first+count-1, in which `n.lanes` one-warp programs divide the channels.
-
-    A warp holds 2048 values. Its steps wait on memory, so their shape follows the count.
-    """
-    if count <= 4:
-        _join(t, s, n, token, head, first, count, lane, 4, min(512, C.dv_padded), C)
-    else:
-        _join(t, s, n, token, head, first, count, lane, C.join_depth, min(2048 // C.join_depth, C.dv_padded), C)
+def read_sums(t: tl.tuple, n: tl.tuple, pieces: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The pieces' peaks and totals."""
+    return tl.load(peaks(t, n, C) + pieces, exists, -math.inf), tl.load(peaks(t, n, C) + n.pieces + pieces, exists, 0.0)
 
 
 @triton.jit
-def _join(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, token: tl.tensor, head: tl.tensor, first: tl.tensor, count: tl.tensor,
-    lane: tl.tensor, DEPTH: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr,
+def read_accs(t: tl.tuple, pieces: tl.tensor, exists: tl.tensor, channels: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.load(t.scratch + pieces.to(tl.int64) * C.dv + channels, exists & (channels < C.dv), 0.0)
+
+
+@triton.jit
+def join_pieces(
+    t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: tl.tuple, count: tl.tensor, JOIN: tl.constexpr, C: tl.constexpr
+) -> None:
+    """Has JOIN write `rows`, as it describes them, from `count` pieces each. `n.lanes` programs divide the channels.
+
+    A warp holds 2048 values. Its steps wait on memory, so their shape follows the count.
+    """
+    if C.dv > 256 and count <= 4:
+        JOIN(t, s, n, rows, count, 4, 512, C)
+    elif C.dv > 128 and count <= 8:
+        JOIN(t, s, n, rows, count, 8, 256, C)
+    elif count <= 16:
+        JOIN(t, s, n, rows, count, 16, min(128, C.dv_padded), C)
+    elif count <= 32:
+        JOIN(t, s, n, rows, count, 32, min(64, C.dv_padded), C)
+    else:
+        JOIN(t, s, n, rows, count, 64, min(32, C.dv_padded), C)
+
+
+@triton.jit
+def join_row(
+    t: tl.tuple, s: tl.tuple, n: tl.tuple, row: tl.tuple, count: tl.tensor, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:  # fmt: skip
-    for column in range(lane, (C.dv + WIDTH - 1) // WIDTH, n.lanes):
+    """The JOIN of a program of one warp."""
+    token, head, first = row
+    options = head_options(t, s, n, head, True, C)
+    for column in range(tl.program_id(0) % n.lanes, (C.dv + WIDTH - 1) // WIDTH, n.lanes):
         channels = column * WIDTH + tl.arange(0, WIDTH)
-        peak, total = tl.cast(-math.inf, tl.float32), tl.cast(0.0, tl.float32)
-        acc = tl.zeros([WIDTH], tl.float32)
+        acc, peak, total = tl.zeros([WIDTH], tl.float32), tl.cast(-math.inf, tl.float32), tl.cast(0.0, tl.float32)
         for base in range(0, count, DEPTH):
-            exists = base + tl.arange(0, DEPTH) < count
-            pieces = first + base + tl.arange(0, DEPTH)
-            piece_peaks = tl.load(peaks(t, n, C) + pieces, exists, -math.inf)
-            piece_totals = tl.load(peaks(t, n, C) + n.pieces + pieces, exists, 0.0)
-            piece_accs = t.scratch + pieces.to(tl.int64)[:, None] * C.dv + channels[None, :]
-            accs = tl.load(piece_accs, exists[:, None] & (channels < C.dv)[None, :], 0.0)
+            pieces, exists = first + base + tl.arange(0, DEPTH), base + tl.arange(0, DEPTH) < count
+            piece_peaks, piece_totals = read_sums(t, n, pieces, exists, C)
+            accs = read_accs(t, pieces[:, None], exists[:, None], channels[None, :], C)
             new_peak = tl.maximum(peak, tl.max(piece_peaks))
             decay, weights = exp(peak - finite(new_peak)), exp(piece_peaks - finite(new_peak))
             total = total * decay + tl.sum(piece_totals * weights)
             acc = acc * decay + tl.sum(accs * weights[:, None], 0)
             peak = new_peak
 
-        factor, lse = _normalise(t, s, n, head, True, peak, total, C)
+        factor, lse = normalise(options, peak, total)
         tl.store(at2(t.out, s.out, token, head) + channels, (acc * factor).to(t.out.dtype.element_ty), channels < C.dv)
         if t.lse is not None:
             tl.store(at2(t.lse, s.lse, token, head), lse, column == 0)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from npu_paged_ops.backends.cuda._gpu import Gpu
 
+JOIN_REGISTERS = 128  # a thread; so that an SM holds 16 warps of a join, or 4 beside two programs of a decode
+
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
@@ -28,6 +30,8 @@ class Shape(NamedTuple):
     token_bytes: int  # of one token's K and V in one head, padded
     one_query: bool
     window: int | None
+    streamed: bool  # the caches go to shared memory as they are: aligned, and not float8
+    even_parts: bool  # K and V are cut into parts of one width
 
 
 class Settings(NamedTuple):
@@ -38,7 +42,6 @@ class Settings(NamedTuple):
     per_sm: int  # programs that an SM should hold at once
     by_shares: bool  # which of the two schedules
     seq_cost: int = 0
-    release_early: bool = False
     peeled: bool = False
 
     def smaller(self) -> "Settings | None":
@@ -53,9 +56,7 @@ class Settings(NamedTuple):
 
 
 def choose(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
-    settings = (
-        _for_decode(shape, gpu, batch_invariant) if shape.one_query else _for_prefill(shape, gpu, batch_invariant)
-    )
+    settings = _for_decode(shape, gpu, batch_invariant) if shape.one_query else _for_prefill(shape, batch_invariant)
     while _shared_bytes(shape, settings, gpu) > gpu.shared_bytes and (smaller := settings.smaller()):
         settings = smaller
     return settings
@@ -65,6 +66,10 @@ def _most_rows(shape: Shape) -> int:
     """The accumulator must leave half of the registers. float32 has no tensor cores to feed, and unrolls its tiles."""
     if shape.itemsize == 4:
         return 32 if max(shape.key_width, shape.value_width) <= 128 else 16
+    if not shape.streamed and not shape.even_parts:
+        # From 64 rows Hopper uses wgmma. Operands that pass through registers then share one buffer, and where their
+        # widths differ, the ptxas of Triton 3.6 leaves the second one's descriptor uninitialised.
+        return 32
     return min(power_of_2_below(32768 // shape.value_width), power_of_2_below(40960 // shape.key_width), 128)
 
 
@@ -83,13 +88,12 @@ def _for_decode(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     return Settings(rows, tile, 3, warps, per_sm, by_shares=not batch_invariant)
 
 
-def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
+def _for_prefill(shape: Shape, batch_invariant: bool) -> Settings:
     rows = _most_rows(shape)
     if shape.itemsize == 4:
         return Settings(rows, rows, 2, 4, per_sm=2, by_shares=False)
-    tile = 128 if shape.token_bytes <= 512 and gpu.capability == 90 else 64
     # Invariance needs one loop: two could be compiled to round differently, and which a tile meets depends on its rows.
-    return Settings(rows, tile, 3, 8 if rows >= 64 else 4, per_sm=1, by_shares=False, peeled=not batch_invariant)
+    return Settings(rows, 64, 3, 8 if rows >= 64 else 4, per_sm=1, by_shares=False, peeled=not batch_invariant)
 
 
 def _shared_bytes(shape: Shape, settings: Settings, gpu: Gpu) -> int:
@@ -101,7 +105,17 @@ def _shared_bytes(shape: Shape, settings: Settings, gpu: Gpu) -> int:
 
 def share_count(units: int, batch: int, settings: Settings, gpu: Gpu) -> int:
     """Shares of the line of tiles for each of `units` KV heads or bands of one: as many as are resident at once."""
-    return max(settings.per_sm * gpu.sms // units, 2)
+    resident = max(settings.per_sm * gpu.sms // units, 2)
+    # With a count that divides the batch, or that the batch divides, equal sequences are cut at their ends, and no
+    # program starts two. That is worth up to a tenth of the programs: fewer still saturate memory.
+    batch = max(batch, 1)
+    even = resident // batch * batch if batch <= resident else cdiv(batch, cdiv(batch, resident))
+    return even if even >= max(0.9 * resident, 2) else resident
+
+
+def join_lanes(rows: int, dv: int, gpu: Gpu) -> int:
+    """Programs that divide the channels of a row's join: in all, about as many as can wait beside the attention."""
+    return max(min(4 * gpu.sms // max(rows, 1), dv // 32), 1)
 
 
 def split_count(programs: int, settings: Settings, gpu: Gpu) -> int:
@@ -116,5 +130,5 @@ def row_tile(size: int, itemsize: int, tile_bytes: int = 4096) -> tuple[int, int
 
 
 def load_chunk(rows: int, tile_rows: int, scan_steps: int, gpu: Gpu) -> int:
-    """Rows for one program of a load. Each scans the lengths first, which takes some tiles a step to repay."""
-    return tile_rows * max(min(cdiv(rows, 16 * gpu.sms * tile_rows), 4 * scan_steps), 1)
+    """Rows for one program of a load. Each scans the lengths first, so it takes a tile for each step of that."""
+    return tile_rows * max(min(cdiv(rows, 16 * gpu.sms * tile_rows), scan_steps), 1)

@@ -78,7 +78,7 @@ def part_channels(rows: tl.tensor, live: tl.tensor, PART: tl.constexpr) -> tl.tu
 
 @triton.jit
 def _load_parts(rows: tl.tensor, live: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
-    parts = ()
+    parts: tl.tuple = ()
     for i in tl.static_range(PARTS.count):
         pointers, mask = part_channels(rows, live, PARTS.each[i])
         parts += (tl.load(pointers, mask, 0.0),)
@@ -103,7 +103,7 @@ def _load_queries(t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, C: tl.const
             largest = tl.maximum(largest, tl.max(tl.abs(q[i].to(tl.float32)), 1))
         exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64)
         up = ((268 - exponent) << 23).to(tl.float32, bitcast=True)
-        narrowed = ()
+        narrowed: tl.tuple = ()
         for i in tl.static_range(C.key.count):
             narrowed += ((q[i].to(tl.float32) * up[:, None]).to(tl.float16),)
         q = narrowed
@@ -212,7 +212,7 @@ def _steps(
         peak = new_peak
         weights = weights * decay + (p if C.late_sum else tl.sum(p, 1)[:, None])
 
-        updated = ()
+        updated: tl.tuple = ()
         for i in tl.static_range(C.value_parts.count):
             values = v[i]
             if values.dtype == tl.float8e4nv:
@@ -227,7 +227,7 @@ def attend(t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, span: Keys, C: tl.
     q, factor = _load_queries(t, s, n, rows, C)
     if C.folded:  # scores stay raw until the exponential's own multiply-add, and the peak is in units of log 2
         factor *= LOG2E
-    acc = ()
+    acc: tl.tuple = ()
     for i in tl.static_range(C.value_parts.count):
         acc += (tl.zeros([C.rows, C.value_parts.each[i].width], tl.float32),)
     # Where several warps share a row, its weights are summed after the loop. That saves them a meeting in each step.

@@ -8,7 +8,8 @@ from typing import Any
 from npu_paged_ops.backends.cuda import _settings
 from npu_paged_ops.backends.cuda._by_shares import attend_shares, join_shares
 from npu_paged_ops.backends.cuda._by_tiles import attend_tiles, join_tiles
-from npu_paged_ops.backends.cuda._plan import Plan, SharedMemoryExceeded, same_names
+from npu_paged_ops.backends.cuda._path import takes_hopper_path
+from npu_paged_ops.backends.cuda._plan import Plan, SharedMemoryExceeded, is_aligned, same_names
 from npu_paged_ops.backends.cuda._settings import Settings, cdiv, power_of_2_above, power_of_2_below
 from npu_paged_ops.ops.attention import AttentionCall
 
@@ -65,13 +66,12 @@ class _Constants:
     folded: bool  # the scores need only a positive factor
     peeled: bool  # tiles that need no mask have a loop of their own
     late_sum: bool
-    release_early: bool
+    never_split: bool
     rows: int
     tile: int
     stages: int
     seq_cost: int
     least_steps: int  # in a piece of `attend_tiles`
-    join_depth: int  # pieces in a step of a join
     dependent_launch: bool
 
 
@@ -80,13 +80,22 @@ def paged_attention(call: AttentionCall) -> Plan:
 
 
 def plan_attention(
-    source: Any, call: AttentionCall, data: Mapping[str, str | None], others: Mapping[str, str | None], rope: int = 0
+    source: Any, call: AttentionCall, data: Mapping[str, str | None], others: Mapping[str, str | None]
 ) -> Plan:
-    """`source` is the operator's own call, which `data` and `others` name the fields of. `rope` is MLA's E."""
+    """`source` is the operator's own call, which `data` and `others` name the fields of."""
     plan = Plan(source, data, others)
     plan.gpu.require_float8("key_cache", call.key_cache)
     plan.gpu.require_float8("value_cache", call.value_cache)
-    key_width, value_width = _parts(call.query.shape[2]).width + _parts(rope).width, _parts(call.out.shape[2]).width
+    rope_cache = getattr(source, "rope_cache", None)
+    tensors = [getattr(source, field) for field in data.values() if field is not None]
+    if takes_hopper_path(call, rope_cache, tensors, plan.gpu):
+        from npu_paged_ops.backends.cuda.hopper.attention import add_launches
+
+        add_launches(plan, call, rope_cache, _numbers(call))
+        return plan
+
+    d, dv, rope = call.query.shape[2], call.out.shape[2], 0 if rope_cache is None else rope_cache.shape[3]
+    key_width, value_width = _parts(d).width + _parts(rope).width, _parts(dv).width
     shape = _settings.Shape(
         group=max(call.query.shape[1] // call.key_cache.shape[2], 1),
         key_width=key_width,
@@ -95,6 +104,8 @@ def plan_attention(
         token_bytes=key_width * call.key_cache.itemsize + (0 if rope else value_width * call.value_cache.itemsize),
         one_query=call.cu_seqlens_q is None,
         window=call.window,
+        streamed=all(is_aligned(x) and x.itemsize > 1 for x in tensors if x.dim() == 4),
+        even_parts=len({part.width for size in (d, rope, dv) for part in _parts(size).each}) == 1,
     )
     settings = _settings.choose(shape, plan.gpu, call.batch_invariant)
     while call.query.shape[1]:
@@ -112,6 +123,7 @@ def plan_attention(
 
 def _constants(plan: Plan, call: AttentionCall, shape: _settings.Shape, settings: Settings, rope: int) -> _Constants:
     _, page, kv_heads, dv = call.value_cache.shape
+    short = call.window is not None and call.window <= _LEAST_PIECE
     plain = call.softcap is None and call.alibi_slopes is None and call.bias is None and call.k_scale is None
     return _Constants(
         kv_heads=kv_heads,
@@ -129,14 +141,13 @@ def _constants(plan: Plan, call: AttentionCall, shape: _settings.Shape, settings
         aligned=not (shape.one_query and call.window is not None),
         folded=plain and settings.rows >= 64 and call.score_factor > 1e-9,
         peeled=settings.peeled,
-        release_early=settings.release_early and plan.gpu.dependent_launch,
+        never_split=not settings.by_shares and (short if shape.one_query else call.batch_invariant),
         late_sum=settings.rows < 64,
         rows=settings.rows,
         tile=settings.tile,
         stages=settings.stages,
         seq_cost=settings.seq_cost,
         least_steps=cdiv(_LEAST_PIECE, settings.tile),
-        join_depth=64 if settings.by_shares and settings.per_sm * plan.gpu.sms > 128 * kv_heads else 32,
         dependent_launch=plan.gpu.dependent_launch,
     )
 
@@ -161,11 +172,6 @@ def _numbers(call: AttentionCall) -> dict[str, Any]:
     }
 
 
-def _lanes(plan: Plan, rows: int, c: _Constants) -> int:
-    """Programs that divide the channels of a row's join: in all, about as many as can wait beside the attention."""
-    return max(min(4 * plan.gpu.sms // max(rows, 1), c.dv * c.join_depth // 2048), 1)
-
-
 def _add_shares(plan: Plan, call: AttentionCall, settings: Settings, c: _Constants, numbers: dict[str, Any]) -> None:
     batch, heads, units = numbers["batch"], call.query.shape[1], c.kv_heads * cdiv(c.group, c.rows)
     if batch * (cdiv(numbers["capacity"], c.tile) + 1 + c.seq_cost) >= (1 << 31) - (1 << 16):
@@ -174,10 +180,10 @@ def _add_shares(plan: Plan, call: AttentionCall, settings: Settings, c: _Constan
         )
     shares = _settings.share_count(units, batch, settings, plan.gpu)
     joined, pieces = min(batch, shares - 1) * heads, 2 * shares * heads
-    lanes = _lanes(plan, joined, c)
-    numbers = {**numbers, "shares": shares, "pieces": pieces, "lanes": lanes}
-    plan.add(attend_shares, shares * units if batch else 0, numbers, c, settings.warps)
-    plan.add(join_shares, joined * lanes, numbers, c, warps=1)
+    lanes = _settings.join_lanes(joined, c.dv, plan.gpu)
+    plan.set_numbers(**numbers, shares=shares, pieces=pieces, lanes=lanes, streaming=1)
+    plan.add(attend_shares, shares * units if batch else 0, c, settings.warps, may_stream=True)
+    plan.add(join_shares, joined * lanes, c, warps=1, registers=_settings.JOIN_REGISTERS)
     plan.scratch_floats = pieces * (c.dv + 2)
 
 
@@ -197,9 +203,12 @@ def _add_tiles(plan: Plan, call: AttentionCall, settings: Settings, c: _Constant
     # An idle program still holds an SM for a microsecond, so in a large batch each takes several pieces.
     workers = min(most_pieces, cdiv(64 * plan.gpu.sms, max(tiles, 1) * c.kv_heads)) if c.one_query else most_pieces
     split = most_pieces > 1
-    lanes, pieces = _lanes(plan, rows, c), rows * most_pieces * split
-    numbers = {**numbers, "tiles": tiles, "splits": splits, "most_pieces": most_pieces, "workers": workers}
-    numbers |= {"pieces": pieces, "lanes": lanes}
-    plan.add(attend_tiles, tiles * c.kv_heads * workers, numbers, c, settings.warps)
-    plan.add(join_tiles, min(rows, 16 * plan.gpu.sms) * lanes * split, numbers, c, warps=1)
+    lanes, pieces = _settings.join_lanes(rows, c.dv, plan.gpu), rows * most_pieces * split
+    cuts = {"splits": splits, "most_pieces": most_pieces, "workers": workers, "pieces": pieces}
+    plan.set_numbers(**numbers, **cuts, tiles=tiles, lanes=lanes, streaming=1)
+    plan.add(attend_tiles, tiles * c.kv_heads * workers, c, settings.warps, may_stream=c.one_query)
+    if not c.never_split:
+        plan.add(
+            join_tiles, min(rows, 16 * plan.gpu.sms) * lanes * split, c, warps=1, registers=_settings.JOIN_REGISTERS
+        )
     plan.scratch_floats = (pieces * (c.dv + 2) + rows) * split

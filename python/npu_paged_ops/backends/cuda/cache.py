@@ -52,9 +52,9 @@ def paged_cache_load(call: LoadCall) -> Plan:
     c = _constants(plan, call)
     (batch, width), tokens = call.block_table.shape, call.key.shape[0]
     chunk = _settings.load_chunk(tokens * c.kv_heads, c.rows, cdiv(batch, SCAN.value), plan.gpu)
-    numbers = {"batch": batch, "rows": tokens * c.kv_heads, "chunk": chunk, "blocks": call.key_cache.shape[0]}
-    numbers["capacity"] = min(width * c.page, 1 << 30)
-    plan.add(_load, cdiv(tokens * c.kv_heads, chunk) if batch else 0, numbers, c, warps=4)
+    blocks, capacity = call.key_cache.shape[0], min(width * c.page, 1 << 30)
+    plan.set_numbers(batch=batch, rows=tokens * c.kv_heads, chunk=chunk, blocks=blocks, capacity=capacity)
+    plan.add(_load, cdiv(tokens * c.kv_heads, chunk) if batch else 0, c, warps=4)
     return plan
 
 
@@ -62,7 +62,8 @@ def paged_cache_store(call: StoreCall) -> Plan:
     data = same_names("key", "value", "key_cache", "value_cache")
     plan = Plan(call, data, same_names("slot_mapping", "k_scale", "v_scale"))
     c, numbers = describe_store(plan, call)
-    plan.add(_store, cdiv(numbers["rows"], c.rows), numbers, c, warps=4)
+    plan.set_numbers(**numbers)
+    plan.add(_store, cdiv(numbers["rows"], c.rows), c, warps=4)
     return plan
 
 
@@ -98,7 +99,7 @@ def _sequence_rows(t: tl.tuple, s: tl.tuple, n: tl.tuple, seq: tl.tensor, C: tl.
 
 @triton.jit
 def _read_rows(source: tl.tensor, live: tl.tensor, HEAD: tl.constexpr) -> tl.tuple:
-    steps = ()
+    steps: tl.tuple = ()
     for start in tl.static_range(0, HEAD.size, HEAD.width):
         channels = start + tl.arange(0, HEAD.width)[None, :]
         steps += (tl.load(source[:, None] + channels, live[:, None] & (channels < HEAD.size), 0.0),)

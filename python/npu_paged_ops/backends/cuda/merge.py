@@ -26,7 +26,8 @@ def merge_attention(call: MergeCall) -> Plan:
     plan = Plan(call, same_names("out_a", "out_b", "out"), same_names("lse_a", "lse_b", "lse"))
     tokens, heads, dv = call.out.shape
     c = _Constants(max(heads, 1), dv, *row_tile(dv, call.out.itemsize), plan.gpu.dependent_launch)
-    plan.add(_merge, cdiv(tokens * heads, c.rows), {"rows": tokens * heads}, c, warps=4)
+    plan.set_numbers(rows=tokens * heads)
+    plan.add(_merge, cdiv(tokens * heads, c.rows), c, warps=4)
     return plan
 
 

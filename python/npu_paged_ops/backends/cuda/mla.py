@@ -8,4 +8,4 @@ from npu_paged_ops.ops.mla import MlaCall
 def mla_decode(call: MlaCall) -> Plan:
     data = {**same_names(*DATA), "query": "q_nope", "key_cache": "latent_cache", "value_cache": None}
     others = {name: name if name in call._fields else None for name in OTHERS}
-    return plan_attention(call, call.latent_attention, data, others, rope=call.q_rope.shape[2])
+    return plan_attention(call, call.latent_attention, data, others)

@@ -45,7 +45,8 @@ def _constants(plan: Plan, x: Tensor, call: RopeCall | RopeAndStoreCall, store: 
 def rope(call: RopeCall) -> Plan:
     plan = Plan(call, same_names("x", "cos", "sin", "out"), same_names("positions"))
     c, rows = _constants(plan, call.x, call, None), call.x.shape[0] * call.x.shape[1]
-    plan.add(_rope, cdiv(rows, c.rows), {"query_rows": rows, "positions": call.cos.shape[0]}, c, warps=4)
+    plan.set_numbers(query_rows=rows, positions=call.cos.shape[0])
+    plan.add(_rope, cdiv(rows, c.rows), c, warps=4)
     return plan
 
 
@@ -54,8 +55,9 @@ def rope_and_store(call: RopeAndStoreCall) -> Plan:
     plan = Plan(call, data, same_names("positions", "slot_mapping", "k_scale", "v_scale"))
     store, numbers = describe_store(plan, call.store)
     c, rows = _constants(plan, call.query, call, store), call.query.shape[0] * call.query.shape[1]
-    numbers |= {"query_rows": rows, "positions": call.cos.shape[0], "key_tiles": cdiv(numbers["rows"], store.rows)}
-    plan.add(_rope_and_store, numbers["key_tiles"] + cdiv(rows, c.rows), numbers, c, warps=4)
+    key_tiles = cdiv(numbers["rows"], store.rows)
+    plan.set_numbers(**numbers, query_rows=rows, positions=call.cos.shape[0], key_tiles=key_tiles)
+    plan.add(_rope_and_store, key_tiles + cdiv(rows, c.rows), c, warps=4)
     return plan
 
 

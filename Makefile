@@ -1,0 +1,4 @@
+.PHONY: demo test lint bench
+
+demo test lint bench:
+	@ci/$@ $(ARGS)

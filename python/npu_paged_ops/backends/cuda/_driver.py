@@ -1,0 +1,87 @@
+"""The CUDA driver calls that a launch needs, with every argument built ahead of time."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
+_UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 3, 2, 0  # of a CUtensorMap
+
+
+class _Attribute(ctypes.Structure):  # CUlaunchAttribute
+    _fields_ = (("id", ctypes.c_int), ("value", ctypes.c_int64 * 8))
+
+
+class _Config(ctypes.Structure):  # CUlaunchConfig
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+_DEPENDENT = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _retry(device: int, function: Any, args: tuple[Any, ...]) -> None:
+    """A thread that has made no CUDA call yet has no context. Any other failure will repeat, and is raised."""
+    cuda, context = _library(), ctypes.c_void_p()
+    if cuda.cuCtxGetCurrent(ctypes.byref(context)) == 0 and not context:
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        cuda.cuCtxSetCurrent(context)
+    if status := function(*args):
+        message = ctypes.c_char_p()
+        cuda.cuGetErrorString(status, ctypes.byref(message))
+        raise RuntimeError(f"CUDA error {status} in {function.__name__}: {(message.value or b'').decode()}")
+
+
+class Launch:
+    """A kernel with its grid, and the addresses that its parameters are read from at each launch."""
+
+    def __init__(
+        self, device: int, function: int, threads: int, shared_bytes: int, programs: int, dependent: bool,
+        parameters: Sequence[int],
+    ) -> None:  # fmt: skip
+        self.parameters = (ctypes.c_void_p * len(parameters))(*parameters)
+        self._config = _Config((programs, 1, 1), (threads, 1, 1), shared_bytes, None, _DEPENDENT, int(dependent))
+        self._args = (ctypes.byref(self._config), ctypes.c_void_p(function), self.parameters, None)
+        self._device, self._launch = device, _library().cuLaunchKernelEx
+
+    def start(self, stream: int) -> None:
+        self._config.stream = stream
+        if self._launch(*self._args):
+            _retry(self._device, self._launch, self._args)
+
+
+class Boxes(NamedTuple):
+    """How the copy engine (TMA) cuts a 16-bit tensor. Axes are in PyTorch's order."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of all but the last axis
+    box: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def tensor_map(device: int, address: int, boxes: Boxes) -> tuple[int, Any]:
+    """A CUtensorMap's address, and the memory that holds it. Reads outside the tensor give zeros."""
+    memory = ctypes.create_string_buffer(192)
+    aligned = -(-ctypes.addressof(memory) // 64) * 64
+    rank, encode = len(boxes.shape), _library().cuTensorMapEncodeTiled
+    args = (
+        ctypes.c_void_p(aligned), _UINT16, rank, ctypes.c_void_p(address),
+        (ctypes.c_uint64 * rank)(*boxes.shape[::-1]), (ctypes.c_uint64 * rank)(*boxes.strides[::-1]),
+        (ctypes.c_uint32 * rank)(*boxes.box[::-1]), (ctypes.c_uint32 * rank)(*[1] * rank),
+        _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS,
+    )  # fmt: skip
+    if encode(*args):
+        _retry(device, encode, args)
+    return aligned, memory

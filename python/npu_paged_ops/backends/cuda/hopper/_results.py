@@ -1,0 +1,56 @@
+"""Writes a tile's result: to the output, or as pieces in the layout that the portable `_results` joins."""
+
+import math
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from npu_paged_ops.backends.cuda._common import at2
+from npu_paged_ops.backends.cuda._results import head_options, normalise, peaks
+from npu_paged_ops.backends.cuda._softmax import LN2
+from npu_paged_ops.backends.cuda.hopper._softmax import ROWS
+from npu_paged_ops.backends.cuda.hopper._tiles import Tile, row_pointers, tile_rows
+
+
+@gluon.jit
+def _pieces(tile: Tile, token: gl.tensor, head: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return tile.piece + (token * (C.kv_heads * C.group) + head) * tile.splits
+
+
+@gluon.jit
+def finish_rows(
+    t: gl.tuple, s: gl.tuple, n: gl.tuple, tile: Tile, first_row: gl.constexpr, top: gl.tensor, total: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Writes the rows' LSE, or their pieces' peaks and totals. Returns the factor of a tile that is not split."""
+    token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, top.type.layout), C)
+    sums = gl.convert_layout(gl.sum(total, 1), top.type.layout, assert_trivial=True)
+    peak = gl.where(sums == 0, -math.inf, top * LN2)
+    factor, lse = normalise(head_options(t, s, n, head, exists, C), peak, sums)
+    if tile.splits > 1:
+        pieces = peaks(t, n, C) + _pieces(tile, token, head, C)
+        gl.store(pieces, peak, exists)
+        gl.store(pieces + n.pieces, sums, exists)
+    elif t.lse is not None:
+        gl.store(at2(t.lse, s.lse, tile.q_start + token, head), lse, exists)
+    return factor
+
+
+@gluon.jit
+def write_piece(
+    t: gl.tuple, tile: Tile, first_row: gl.constexpr, CHANNEL: gl.constexpr, acc: gl.tensor, C: gl.constexpr
+) -> None:
+    layout: gl.constexpr = acc.type.layout
+    token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
+    channels = CHANNEL + gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))
+    gl.store((t.scratch + _pieces(tile, token, head, C) * C.dv)[:, None] + channels[None, :], acc, exists[:, None])
+
+
+@gluon.jit
+def write_output(
+    t: gl.tuple, s: gl.tuple, tile: Tile, first_row: gl.constexpr, CHANNEL: gl.constexpr, result: gl.tensor,
+    C: gl.constexpr,
+) -> None:  # fmt: skip
+    layout: gl.constexpr = result.type.layout
+    pointers, exists = row_pointers(t.out, s.out, tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
+    gl.store(pointers + CHANNEL + gl.arange(0, result.shape[1], gl.SliceLayout(0, layout))[None, :], result, exists)

@@ -1,0 +1,35 @@
+"""Carries the softmax weights from one step of a loop to the next, where they are a wgmma operand, with no copy.
+
+The assemblers of Triton 3.6 and of later releases each manage that in a different form.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from npu_paged_ops.backends.cuda.hopper._compat import PTXAS_13
+
+
+@gluon.jit
+def pack(weights: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
+    if PTXAS_13:
+        p = gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
+    else:  # PTX: pairs go into an int32 tensor's even elements, as 16-bit values in a loop get split and rejoined
+        asm: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $3, $2;"
+        p = gl.inline_asm_elementwise(asm, "=r,=r,f,f", [weights], gl.int32, False, 2)
+    return p
+
+
+@gluon.jit
+def as_operand(p: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
+    if not PTXAS_13:  # PTX: undoes `pack` at no cost
+        p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [p], dtype.value, True, 2)
+        p = gl.convert_layout(p, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
+    return p
+
+
+@gluon.jit
+def before_loop(p: gl.tensor, anything: gl.tensor) -> gl.tensor:
+    """PTX: one copy here lets the loop keep the weights in its own product's registers, and not copy in every step."""
+    if PTXAS_13:
+        p = gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x3210;", "=r,r,r,r", [p, anything], p.dtype, False, 2)
+    return p

@@ -1,0 +1,90 @@
+"""Plans the Hopper kernels."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from npu_paged_ops.backends.cuda._driver import Boxes
+from npu_paged_ops.backends.cuda._plan import Plan
+from npu_paged_ops.backends.cuda._settings import JOIN_REGISTERS, cdiv, join_lanes
+from npu_paged_ops.backends.cuda.hopper import _work_list
+from npu_paged_ops.backends.cuda.hopper._join import join_work
+from npu_paged_ops.backends.cuda.hopper._mla import mla
+from npu_paged_ops.backends.cuda.hopper._prefill import prefill
+from npu_paged_ops.ops.attention import AttentionCall
+
+_SPLIT_WAVES = 4  # the scratch has room for this many full pieces an SM
+_LEAST_SPLIT = 512  # keys; no shorter context repays the launch of a join
+
+
+@dataclass(frozen=True)
+class _Constants:
+    kv_heads: int
+    group: int
+    page: int
+    dv: int
+    dv_padded: int
+    causal: bool
+    windowed: bool
+    capped: bool
+    rows: int  # in a tile
+    keys: int  # in a block
+    box: int  # keys in one copy
+    consumers: int
+    stages: int  # blocks of K, and of V, in shared memory
+    query_stages: int
+    thin_rows: int  # a sequence with no more is bound by memory, not by the tensor cores
+    piece_cost: float  # writing and reading a full piece, in blocks
+    dependent_launch: bool = True
+
+
+def _constants(call: AttentionCall, is_mla: bool) -> _Constants:
+    _, page, kv_heads, dv = call.value_cache.shape
+    if is_mla:  # small boxes keep the rows to clean few, in blocks that are a third of shared memory
+        consumers, keys, stages, query_stages, box, piece_cost = 1, 64, 0, 0, 16, 3.0
+    elif dv == 64:  # the softmax outlasts the products, and it takes a third consumer to keep the tensor cores fed
+        consumers, keys, stages, query_stages, box, piece_cost = 3, 128, 3, 2, 64, 2.0
+    elif dv == 128:
+        consumers, keys, stages, query_stages, box, piece_cost = 2, 128, 2, 2, 64, 2.0
+    else:  # the accumulator takes half of the registers, and one tile of queries a third of shared memory
+        consumers, keys, stages, query_stages, box, piece_cost = 2, 64, 2, 1, 64, 4.0
+    return _Constants(
+        kv_heads, call.query.shape[1] // kv_heads, page, dv, dv, call.causal, call.window is not None,
+        call.softcap is not None, 64 * consumers, keys, math.gcd(page, box), consumers, stages, query_stages,
+        0 if is_mla else 32, piece_cost,
+    )  # fmt: skip
+
+
+def _boxes(cache: Tensor, box: int) -> Boxes:
+    strides = tuple(
+        2 * stride if size > 1 else 16 for size, stride in zip(cache.shape[:3], cache.stride(), strict=False)
+    )
+    return Boxes(tuple(cache.shape), strides, (1, box, 1, 64))
+
+
+def add_launches(plan: Plan, call: AttentionCall, rope_cache: Tensor | None, numbers: dict[str, Any]) -> None:
+    c, sms = _constants(call, rope_cache is not None), plan.gpu.sms
+    batch, tokens, rows = numbers["batch"], numbers["tokens"], numbers["query_rows"]
+    span = min(numbers["capacity"], numbers["window"] + c.rows if c.windowed else numbers["capacity"])
+    blocks, least_tiles = cdiv(span, c.keys), rows // c.rows
+    may_split = span > _LEAST_SPLIT and blocks * sms > least_tiles  # or no tile can outweigh an SM's share
+    most_splits = min(blocks, _work_list.GROUP.value) if may_split else 1
+    pieces = min(rows * most_splits, _SPLIT_WAVES * sms * c.rows) if most_splits > 1 else 0
+    tiles = (tokens * c.group // c.rows + min(batch + 1, tokens)) * c.kv_heads
+    most_items = min(tiles * most_splits, tiles + pieces)
+    lanes = join_lanes(rows, c.dv, plan.gpu)
+    # A sequence's few tiles run side by side. With many, L2 must keep its keys for those that come later.
+    streaming = int(tokens * c.group <= batch * c.rows * (1 if rope_cache is None else 8))
+    plan.set_numbers(**numbers, sms=sms, pieces=pieces, most_items=most_items, lanes=lanes, streaming=streaming)
+
+    second = ("value_cache", call.value_cache) if rope_cache is None else ("rope_cache", rope_cache)
+    maps = [(name, _boxes(cache, c.box)) for name, cache in (("key_cache", call.key_cache), second)]
+    plan.add(_work_list.list_work, min(tokens, 1), c, warps=4)
+    plan.add(prefill if rope_cache is None else mla, min(most_items, sms), c, warps=4, maps=maps, may_stream=True)
+    join_rows = _work_list.JOIN_ROWS.value
+    joiners = min(rows // join_rows + batch, pieces, 2 * sms // lanes) * lanes
+    plan.add(join_work, joiners, c, warps=join_rows, registers=JOIN_REGISTERS)
+    list_size = _work_list.ENTRIES.value + (batch + 1) * _work_list.ENTRY.value
+    plan.scratch_floats = pieces * (c.dv + 2) + list_size

@@ -1,0 +1,143 @@
+"""The Hopper kernels: which calls take them, and the cases that only their structure makes hard."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+
+import npu_paged_ops
+from npu_paged_ops.testing import SupportedDevices
+from tests import oracle
+from tests.backend import BF16, F8, F16, F32, Mirror, only
+from tests.cases import attention_case, check_attention, mla_case, operator_of, strided
+
+pytestmark = only("cuda")
+
+SIZES = pytest.mark.parametrize(("d", "dtype"), [(64, F16), (128, BF16), (256, BF16)])
+
+
+def prefill_case(**settings):
+    return attention_case([40, 7], [3, 7], **{"d": 128, **settings})
+
+
+def wide_mla_case(*args, **settings):
+    return mla_case(*args, **{"latent": 512, "rope": 64, "dtype": BF16, **settings})
+
+
+def kernels_of(case):
+    from npu_paged_ops.backends.cuda._plan import Plan
+    from npu_paged_ops.ops._operator import forget_signatures
+
+    names = []
+    forget_signatures()
+    with mock.patch.object(Plan, "run", lambda plan, *args: names.extend(step.kernel.name for step in plan.steps)):
+        getattr(npu_paged_ops, operator_of(case))(**Mirror("cuda")(case))
+    forget_signatures()
+    return names
+
+
+@pytest.mark.parametrize(
+    ("build", "on_hopper", "elsewhere"),
+    [
+        (prefill_case, "prefill", "attend_tiles"),
+        (lambda: prefill_case(d=64, window=9, softcap=30.0, sinks=torch.ones(4)), "prefill", "attend_tiles"),
+        (lambda: prefill_case(d=80), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(page=4), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(dtype=F32), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(cache_dtype=F8), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(batch_invariant=True), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case() | {"query": strided(prefill_case()["query"])}, "attend_tiles", "attend_tiles"),
+        (lambda: attention_case([40, 7], d=128), "attend_shares", "attend_shares"),
+        (lambda: wide_mla_case([40, 7], heads=32), "attend_shares", "attend_shares"),
+        (lambda: wide_mla_case([40, 7], heads=64), "mla", "attend_shares"),
+        (lambda: wide_mla_case([40, 7], [2, 2], heads=16), "mla", "attend_tiles"),
+    ],
+)
+def test_which_kernel_a_call_takes(backend, request, build, on_hopper, elsewhere):
+    from npu_paged_ops.backends.cuda._triton import RELEASE, TRIED_RELEASES
+
+    hopper = torch.cuda.get_device_capability() == (9, 0) and RELEASE in TRIED_RELEASES
+    assert (on_hopper if hopper and not request.config.getoption("--portable") else elsewhere) in kernels_of(build())
+
+
+@SIZES
+@pytest.mark.parametrize("page", [8, 48, 256])
+def test_ragged_batches_with_prefixes(backend, d, dtype, page):
+    shape = {"heads": 14, "kv_heads": 2, "d": d, "dtype": dtype, "page": page}
+    check_attention(
+        backend, attention_case([700, 129, 0, 5, 1500, 128, 64], [700, 1, 3, 9, 90, 128, 0], padding=70, **shape)
+    )
+    check_attention(backend, attention_case([9000], [4], **shape))
+    check_attention(backend, attention_case([9000, 300, 4100, 1], [3, 300, 40, 1], padding=1, **shape))
+
+
+@SIZES
+@pytest.mark.parametrize("page", [16, 128])
+def test_windows_begin_and_end_anywhere_in_a_page(backend, d, dtype, page):
+    options = {"sinks": torch.randn(6), "v_scale": torch.tensor([0.5, 2.0]), "kv_layout": "HND", "softcap": 30.0}
+    shape = {"heads": 6, "d": d, "dtype": dtype, "page": page, "index_dtype": torch.int64, **options}
+    for window in (1, 5, 128, 300, 3000):
+        lengths = [1000, 37, 128, 261, 5003, 2]
+        check_attention(backend, attention_case(lengths, [400, 2, 1, 3, 2, 5], window=window, padding=2, **shape))
+
+
+@SIZES
+def test_not_causal_and_split(backend, d, dtype):
+    check_attention(backend, attention_case([6001, 3, 0], [5, 70, 2], d=d, dtype=dtype, causal=False))
+
+
+@pytest.mark.parametrize("batch", [31, 32, 127, 128, 300])
+def test_the_work_list_at_its_group_sizes(backend, batch):
+    generator = random.Random(batch)
+    lengths = [generator.choice([0, 1, 200, 700]) for _ in range(batch - 2)] + [20000, 9000]
+    generator.shuffle(lengths)
+    query_lens = [generator.choice([0, 1, 1, 3, 40]) for _ in lengths]
+    check_attention(backend, attention_case(lengths, query_lens, heads=4, kv_heads=1, d=64, padding=3))
+
+
+@pytest.mark.parametrize("decodes", [40, 200])
+def test_prompts_among_many_decodes(backend, decodes):
+    """Enough of both for each to have its own queue."""
+    lengths, query_lens = [1500] * decodes + [900, 1300], [1] * decodes + [900, 500]
+    check_attention(backend, attention_case(lengths[::-1], query_lens[::-1], heads=16, kv_heads=4, d=128, padding=5))
+
+
+def test_more_sequences_want_a_split_than_can_have_one(backend):
+    check_attention(backend, attention_case([4000] * 140, [1] * 140, heads=4, kv_heads=1, d=64))
+
+
+@SIZES
+def test_scores_that_keep_growing_or_falling(backend, d, dtype):
+    """The accumulator is rescaled only when the maximum has grown enough."""
+    case = attention_case([2000], [150], d=d, dtype=dtype)
+    check_attention(backend, case | {"scale": 20 * d**-0.5})
+
+
+@pytest.mark.parametrize(("heads", "page"), [(40, 8), (128, 64)])
+def test_mla(backend, heads, page):
+    shape = {"heads": heads, "page": page}
+    check_attention(backend, wide_mla_case([1, 64, 0, 65, 700, 5003], **shape))
+    check_attention(backend, wide_mla_case([random.Random(i).randrange(300) for i in range(150)], **shape))
+    check_attention(backend, wide_mla_case([1, 64, 0, 65, 700, 5003], [2, 2, 1, 0, 9, 3], padding=2, **shape))
+
+
+@pytest.mark.cuda
+@SupportedDevices(["CUDA"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, heads=16, kv_heads=4, d=128, dtype=BF16),
+        lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, heads=16, kv_heads=4, d=64),
+        lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=128, page=64),
+    ],
+    ids=["prefill-128", "prefill-64", "mla"],
+)
+def test_a_long_run_keeps_its_bits(build):
+    """Which program takes which tile changes from run to run, so a slot that was freed too early would show."""
+    case = Mirror("cuda")(build())
+    run = getattr(npu_paged_ops, operator_of(case))
+    first = run(**case)
+    assert first.isfinite().all()
+    differences = sum((oracle.bits(run(**case)) != oracle.bits(first)).sum() for _ in range(1000))
+    assert differences == 0
