@@ -62,7 +62,8 @@ private:
         in_.Release(slot);
 
         const Rows<int32_t> flags = Vector(sum_, rows_).template Bits<int32_t>();
-        Apply<Op::kAdd>(flags, Vector(part.lse, rows_).template Bits<int32_t>(), -kMinusInfinityBits);
+        Apply<Op::kMin>(flags, Vector(part.lse, rows_).template Bits<int32_t>(), 0);  // or inf and NaN would overflow
+        Update<Op::kAdd>(flags, -kMinusInfinityBits);
         Update<Op::kMax>(flags, -1);
         Update<Op::kMin>(flags, 1);
         Update<Op::kMul>(flags, flags);

@@ -5,7 +5,14 @@ project(npu_paged_ops LANGUAGES C CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(RUN_MODE npu CACHE STRING "CANN's build mode")
+set(ASCEND_KERNEL_LAUNCH_ONLY ON)  # nothing uses <<<>>>, so the kernels need no second compilation as host code
 include(${ASCENDC_CMAKE})
+
+# CANN's sub-builds link their objects in place, so they fail when run again in the same folder.
+file(GLOB EARLIER_SUB_BUILDS ${CMAKE_BINARY_DIR}/npu_paged_ops_kernels_*-prefix)
+foreach(folder IN LISTS EARLIER_SUB_BUILDS)
+    file(REMOVE_RECURSE ${folder})
+endforeach()
 
 get_filename_component(KERNELS ${CMAKE_CURRENT_LIST_DIR}/../kernels_ascendc ABSOLUTE)
 ascendc_library(npu_paged_ops_kernels SHARED

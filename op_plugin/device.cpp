@@ -2,6 +2,8 @@
 
 #include <acl/acl.h>
 
+#include <string_view>
+
 #include "torch_npu/csrc/core/npu/NPUFormat.h"
 #include "torch_npu/csrc/core/npu/NPUStream.h"
 #include "torch_npu/csrc/framework/OpCommand.h"
@@ -38,6 +40,15 @@ void CheckFormat(const char* name, const at::Tensor& x) {
     const bool plain =
         format == ACL_FORMAT_ND || format == ACL_FORMAT_NCHW || format == ACL_FORMAT_NHWC || format == ACL_FORMAT_NCDHW;
     TORCH_CHECK_NOT_IMPLEMENTED(plain, name, " must be in the plain NPU format, ND (2), got format ", format);
+}
+
+// On a chip of another family, CANN's launch functions run nothing and report success.
+void CheckChip() {
+    const char* name = aclrtGetSocName();
+    const std::string_view chip = name ? name : "an unknown chip";
+    const bool atlasA2 = chip.starts_with("Ascend910B") && chip != "Ascend910B";  // that one is a first-generation 910
+    TORCH_CHECK_NOT_IMPLEMENTED(atlasA2 || chip.starts_with("Ascend910_93"),
+                                "the Ascend kernels need a chip of the 910B1 to 910B4 family, got ", chip);
 }
 
 uint32_t CoreCount(c10::DeviceIndex device, aclDeviceInfo kind) {
@@ -82,7 +93,9 @@ int32_t Capacity(const at::Tensor& table, const at::Tensor& cache) {
     return std::min(table.size(1) * cache.size(1), kMaxCount);
 }
 
-Device::Device(const at::Tensor& x) : guard_(x.device()), index_(x.device().index()) {}
+Device::Device(const at::Tensor& x) : guard_(x.device()), index_(x.device().index()) {
+    [[maybe_unused]] static const bool checked = (CheckChip(), true);  // one that throws is tried again
+}
 
 uint32_t Device::CubeCores() const {
     return CoreCount(index_, ACL_DEVICE_INFO_AI_CORE_NUM);

@@ -111,7 +111,7 @@ void ComputeFloats(VectorOp op, float* out, const float* a, const float* b, uint
     }
 }
 
-// Whether integers wrap or saturate is not documented, so either is a fault.
+// Whether integers wrap or saturate depends on a mode that the kernels do not set, so either is a fault.
 void ComputeIntegers(VectorOp op, int32_t* out, const int32_t* a, const int32_t* b, uint64_t lanes) {
     for (uint32_t i = 0; i < kLanes; ++i) {
         const int64_t x = a[i];

@@ -132,6 +132,7 @@ ACL_DOES_NOTHING(aclrtRecordEvent, aclrtEvent, aclrtStream)
 ACL_DOES_NOTHING(aclrtResetEvent, aclrtEvent, aclrtStream)
 ACL_DOES_NOTHING(aclrtSynchronizeEvent, aclrtEvent)
 ACL_DOES_NOTHING(aclrtStreamWaitEvent, aclrtStream, aclrtEvent)
+ACL_DOES_NOTHING(aclrtSetStreamOverflowSwitch, aclrtStream, uint32_t)
 ACL_DOES_NOTHING(aclrtDeviceEnablePeerAccess, int32_t, uint32_t)
 ACL_DOES_NOTHING(aclmdlRICaptureThreadExchangeMode, aclmdlRICaptureMode*)
 

@@ -75,6 +75,14 @@ assert npu_paged_ops.paged_decode(*constant_decode(3)).cpu().unique().tolist() =
     assert_succeeded(python("-c", script, path=[ROOT], TASK_QUEUE_ENABLE=queue))
 
 
+@pytest.mark.parametrize("bad", [math.nan, -math.nan, math.inf])
+def test_a_bad_lse_spoils_only_its_own_row_of_a_merge(npu, bad):
+    ones, zeros = torch.ones(1, 2, 8), torch.zeros(1, 2)
+    out, lse = npu.merge_attention(ones, torch.tensor([[bad, 0]]), 3 * ones, zeros)
+    assert out[0, 0].isnan().all() and not lse[0, 0].isfinite()
+    assert out[0, 1].tolist() == pytest.approx([2] * 8) and lse[0, 1].item() == pytest.approx(math.log(2))
+
+
 @pytest.mark.parametrize("operator", ["paged_cache_load", "paged_cache_store", "paged_decode", "rope_and_store"])
 def test_float8_is_refused_by_name(npu, operator):
     case = valid_call(operator)

@@ -145,3 +145,17 @@ with pytest.raises(RuntimeError, match="need the Ascend extension"):
     npu_paged_ops.atb.override()
 """
     assert_succeeded(python("-c", script, _NPU_PAGED_OPS_PLUGIN_DIR=str(tmp_path)))
+
+
+def test_override_at_import_leaves_the_kernels_unloaded():
+    """Loading them starts CANN's runtime, and a server may not have chosen its devices yet."""
+    script = """
+import pathlib, torch, torch_npu, npu_paged_ops.atb
+def loaded():
+    return "libnpu_paged_ops_kernels" in pathlib.Path("/proc/self/maps").read_text()
+assert not loaded()
+part = torch.ones(1, 1, 8).npu(), torch.zeros(1, 1).npu()
+npu_paged_ops.merge_attention(*part, *part)
+assert loaded()
+"""
+    assert_succeeded(python("-c", script, NPU_PAGED_OPS_OVERRIDE="1"))

@@ -10,9 +10,22 @@ import torch
 _LIBRARY = "libnpu_paged_ops_plugin.so"
 
 
+class _Operators:
+    """Loads the plugin at the first call. That starts CANN's runtime, which then keeps the visible devices it saw."""
+
+    def __init__(self, library: Path) -> None:
+        self._library = library
+
+    def __getattr__(self, name: str) -> Any:
+        torch.ops.load_library(str(self._library))
+        operator = getattr(torch.ops.npu_paged_ops, name)
+        setattr(self, name, operator)
+        return operator
+
+
 @functools.cache
-def operators() -> Any:
-    """`torch.ops.npu_paged_ops`, once it has the plugin's overloads."""
+def operators() -> _Operators:
+    """Those of `torch.ops.npu_paged_ops`, with the plugin's overloads."""
     folder = Path(os.environ.get("_NPU_PAGED_OPS_PLUGIN_DIR") or Path(__file__).parent)
     if not (folder / _LIBRARY).exists():
         raise RuntimeError(
@@ -20,8 +33,7 @@ def operators() -> Any:
             "and torch_npu installed, source CANN's set_env.sh, then run this in a checkout of npu_paged_ops: "
             "pip install --no-build-isolation --force-reinstall --no-deps ."
         )
-    torch.ops.load_library(str(folder / _LIBRARY))
-    return torch.ops.npu_paged_ops
+    return _Operators(folder / _LIBRARY)
 
 
 def refuse_float8(call: Any) -> None:

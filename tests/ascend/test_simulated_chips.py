@@ -1,0 +1,28 @@
+"""The plugin launches only on chips that CANN would load the kernels on."""
+
+import pytest
+
+from tests.atb.common import assert_succeeded, python
+
+pytestmark = pytest.mark.ascend
+
+MERGE = """
+import pytest, torch, npu_paged_ops
+part = torch.ones(1, 1, 8).npu(), torch.zeros(1, 1).npu()
+def merge():
+    return npu_paged_ops.merge_attention(*part, *part)[0].cpu()
+"""
+
+
+@pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend910B"])
+def test_a_chip_of_another_family_is_refused_every_time(chip):
+    script = f"""{MERGE}
+for _ in range(2):
+    with pytest.raises(NotImplementedError, match="910B4 family, got {chip}"):
+        merge()
+"""
+    assert_succeeded(python("-c", script, NPU_SIM_SOC=chip))
+
+
+def test_a_later_chip_with_the_same_cores_is_served():
+    assert_succeeded(python("-c", f"{MERGE}assert merge().sum() == 8", NPU_SIM_SOC="Ascend910_9391"))
