@@ -151,3 +151,27 @@ def test_inductor_writes_views_in_place(backend, layer, dynamic):
     on_device = Mirror(backend.device)(case)
     compiled(**on_device)
     assert peak_bytes(backend.device, lambda: compiled(**on_device)) < case["pool"].nbytes / 4
+
+
+def mixed_step(qkv, out, gathered, caches, rotation, table, lengths):
+    """The rows after a batch's prompts: every written view starts at an offset that depends on a token count."""
+    prompts = len(qkv) - len(lengths)
+    query, key = qkv[prompts:, :2], qkv[prompts:, 2:]
+    npu_paged_ops.rope(key, *rotation, out=key)
+    npu_paged_ops.rope_and_store(query, key, None, *rotation, caches[0], None, table[:, 0] * 16)
+    npu_paged_ops.paged_decode(query, *caches, table, lengths, out=out[prompts:].view(-1, 2, 32))
+    npu_paged_ops.paged_cache_load(*caches, table, lengths, key=gathered[0], value=gathered[1])
+
+
+@never("ascend")
+def test_inductor_writes_views_whose_offsets_follow_the_batch(backend):
+    compiled = torch.compile(mixed_step, fullgraph=True, dynamic=True)
+    for tokens, batch in [(9, 3), (12, 5)]:
+        table, lengths = torch.randperm(20)[: 2 * batch].view(batch, 2), torch.randint(17, 33, (batch,))
+        case = {"qkv": randn(tokens, 4, 32), "out": randn(tokens, 64), "gathered": randn(2, 33 * batch, 2, 32)}
+        case.update(caches=[randn(20, 16, 2, 32) for _ in "kv"], rotation=(lengths - 1, *rope_tables(40, 32)))
+        case.update(table=table, lengths=lengths)
+        eager = snapshot(case)
+        backend.call(compiled, **case)
+        backend.call(mixed_step, **eager)
+        assert_unchanged(case, eager)

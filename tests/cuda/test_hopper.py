@@ -98,9 +98,24 @@ def test_the_work_list_at_its_group_sizes(backend, batch):
 
 @pytest.mark.parametrize("decodes", [40, 200])
 def test_prompts_among_many_decodes(backend, decodes):
-    """Enough of both for each to have its own queue."""
     lengths, query_lens = [1500] * decodes + [900, 1300], [1] * decodes + [900, 500]
     check_attention(backend, attention_case(lengths[::-1], query_lens[::-1], heads=16, kv_heads=4, d=128, padding=5))
+
+
+@pytest.mark.parametrize(("batch", "window"), [(9, 640), (7, 1024), (6, 1280)])
+def test_a_window_that_spans_one_block_more_than_its_length(backend, batch, window):
+    """Split block by block, such tiles make the most items that the work list must hold."""
+    check_attention(backend, attention_case([2049] * batch, [3] * batch, d=128, window=window, padding=5))
+
+
+@pytest.mark.parametrize("window", [None, 700])
+def test_random_batches(backend, window):
+    generator = random.Random(0)
+    for _ in range(25):
+        batch, longest = generator.choice([1, 3, 9, 20]), generator.choice([600, 2100, 6000])
+        lengths = [generator.choice([longest, generator.randrange(longest)]) for _ in range(batch)]
+        query_lens = [generator.choice([0, 1, 3, 3, 70]) for _ in lengths]
+        check_attention(backend, attention_case(lengths, query_lens, d=128, window=window, padding=batch % 4))
 
 
 def test_more_sequences_want_a_split_than_can_have_one(backend):

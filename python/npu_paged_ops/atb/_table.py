@@ -72,10 +72,11 @@ def _fake(results: Callable[..., Any] | None, schema: torch.FunctionSchema) -> C
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(parameters, args, strict=False), **kwargs)
-        for name in written:  # all sizes but token counts become constants, for the reason in `pin_written_views`
+        for name in written:  # offsets, and all sizes but token counts, become constants: `ops._views` says why
             if (x := given.get(name)) is not None:
                 for size in x.shape[0 if name.endswith("_cache") else max(x.dim() - 2, 1) :]:
                     operator.index(size)
+                operator.index(x.storage_offset())
         if results is not None:
             return results(**given)
         if not schema.returns:

@@ -1,7 +1,6 @@
 """What a public function does to its arguments before the dispatcher, whose own errors would be obscure."""
 
 import numbers
-import operator
 from typing import Any
 
 import numpy as np
@@ -42,6 +41,8 @@ def _refuse(name: str, x: Any) -> None:
 def real(name: str, x: Any) -> float:
     if isinstance(x, bool) or not isinstance(x, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a float, got {type(x).__name__}")
+    if isinstance(x, int) and abs(x) >= 1 << 128:
+        raise ValueError(f"{name} must be finite in float32, got an int of {x.bit_length()} bits")
     return float(x)
 
 
@@ -72,16 +73,3 @@ def scale(name: str, x: Any) -> tuple[Tensor | None, float | None]:
     if x.requires_grad:
         _refuse(name, x)
     return x, None
-
-
-def pin_written_views(*, caches: tuple[Tensor | None, ...] = (), rows: tuple[Tensor | None, ...] = ()) -> None:
-    """Makes a written tensor's sizes constants of a compiled graph, all but the token count.
-
-    With symbolic sizes a view's storage offset is symbolic too, and PyTorch 2.13 loses that of a view written in place.
-    """
-    if torch.compiler.is_compiling():
-        for group, first in ((caches, 0), (rows, 1)):
-            for x in group:
-                if x is not None:
-                    for size in x.shape[first:]:
-                        operator.index(size)

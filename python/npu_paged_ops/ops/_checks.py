@@ -1,12 +1,12 @@
 """Checks of shape, dtype, device and options. They read no data, so they serve fake tensors too."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+FLOAT32 = torch.finfo(torch.float32)
 FLOAT8 = torch.float8_e4m3fn
 DATA_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 STORED_DTYPES = (*DATA_DTYPES, torch.int8, FLOAT8)
@@ -32,8 +32,8 @@ def choice(name: str, value: str, options: Sequence[str]) -> None:
 
 
 def finite(name: str, value: float | None) -> None:
-    if value is not None and not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, got {value}")
+    if value is not None and not abs(value) <= FLOAT32.max:
+        raise ValueError(f"{name} must be finite in float32, got {value}")
 
 
 def dtype(name: str, x: Tensor, options: Sequence[torch.dtype]) -> None:
@@ -74,11 +74,13 @@ def data(name: str, x: Tensor, axes: str) -> None:
 
 
 def writable(name: str, x: Tensor) -> None:
-    for size, stride in zip(x.shape, x.stride(), strict=True):
-        if stride == 0 and size > 1 and x.numel() > 0:
-            raise ValueError(
-                f"{name} is written, so its elements must not share memory, got strides {list(x.stride())}"
-            )
+    """Refuses strides that are sure to overlap: 0, or too short for the tensor's elements to fit."""
+    if x.is_contiguous():
+        return
+    axes = list(zip(x.shape, x.stride(), strict=True))
+    extent = 1 + sum((size - 1) * stride for size, stride in axes)
+    if extent < x.numel() or any(stride == 0 and size > 1 for size, stride in axes):
+        raise ValueError(f"{name} is written, so its elements must not share memory, got strides {list(x.stride())}")
 
 
 def index(name: str, x: Tensor, axes: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _values
+from npu_paged_ops.ops import _arguments, _checks, _values, _views
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
 
@@ -88,9 +88,9 @@ def paged_decode(
         and return_lse is False and batch_invariant is False and (scale is None or type(scale) is float)
         and _arguments.all_fit(query, key_cache, value_cache, block_table, context_lens, query if out is None else out)
     ):  # fmt: skip
-        out = _output(query, value_cache, out)
-        _PLAIN_DECODE(query, key_cache, value_cache, block_table, context_lens, out, scale)
-        return out
+        written = _new_output(query, value_cache) if out is None else _views.stand_in(out)
+        _PLAIN_DECODE(query, key_cache, value_cache, block_table, context_lens, written, scale)
+        return _views.write_back(out, written)
     return _attend(
         query, key_cache, value_cache, block_table, context_lens, None, True,
         scale, window, sinks, alibi_slopes, softcap, bias, k_scale, v_scale, value_block_table, kv_layout, out,
@@ -98,12 +98,8 @@ def paged_decode(
     )  # fmt: skip
 
 
-def _output(query: Tensor, value_cache: Tensor, out: Tensor | None) -> Tensor:
-    if out is None:
-        return query.new_empty((*query.shape[:2], *value_cache.shape[3:]))
-    if torch.compiler.is_compiling():
-        _arguments.pin_written_views(rows=(out,))
-    return out
+def _new_output(query: Tensor, value_cache: Tensor) -> Tensor:
+    return query.new_empty((*query.shape[:2], *value_cache.shape[3:]))
 
 
 def _attend(
@@ -120,16 +116,17 @@ def _attend(
     )  # fmt: skip
     k_tensor, k_number = _arguments.scale("k_scale", k_scale)
     v_tensor, v_number = _arguments.scale("v_scale", v_scale)
-    out = _output(query, value_cache, out)
+    written = _new_output(query, value_cache) if out is None else _views.stand_in(out)
     lse = query.new_empty(query.shape[:2], dtype=torch.float32) if _arguments.flag("return_lse", return_lse) else None
     _OPERATOR(
         query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, value_block_table, sinks, alibi_slopes,
-        bias, k_tensor, v_tensor, out, lse, k_number, v_number,
+        bias, k_tensor, v_tensor, written, lse, k_number, v_number,
         None if scale is None else _arguments.real("scale", scale),
         None if window is None else _arguments.integer("window", window),
         None if softcap is None else _arguments.real("softcap", softcap),
         causal, _arguments.flag("batch_invariant", batch_invariant), _arguments.text("kv_layout", kv_layout),
     )  # fmt: skip
+    out = _views.write_back(out, written)
     return out if lse is None else (out, lse)
 
 
@@ -212,7 +209,7 @@ def _check_options(call: AttentionCall) -> None:
     tokens, heads, _ = call.query.shape
     _checks.finite("scale", call.scale)
     _checks.finite("softcap", call.softcap)
-    if call.softcap is not None and call.softcap <= 0:
+    if call.softcap is not None and call.softcap < _checks.FLOAT32.tiny:
         raise ValueError(f"softcap must be positive, or None for no cap, got {call.softcap}")
     if call.window is not None and call.window < 1:
         raise ValueError(f"window must be at least 1, or None for no window, got {call.window}")

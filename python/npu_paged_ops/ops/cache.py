@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _values
+from npu_paged_ops.ops import _arguments, _checks, _values, _views
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
 
@@ -35,21 +35,22 @@ def paged_cache_load(
         {"seq_starts": seq_starts, "key": key, "value": value},
     )
     cumsum, kv_layout = _arguments.flag("cumsum", cumsum), _arguments.text("kv_layout", kv_layout)
-    _arguments.pin_written_views(rows=(key, value))
-    if key is None or value is None:
+    k = None if key is None else _views.stand_in(key)
+    v = None if value is None else _views.stand_in(value)
+    if k is None or v is None:
         page, kv_heads, d, dv = _check_source(key_cache, value_cache, block_table, context_lens, cumsum, kv_layout)
-        given = value if key is None else key
+        given = v if k is None else k
         if given is None:
             rows, filled = _count_rows(block_table, context_lens, cumsum, page)
         else:
             rows, filled = given.shape[0] if given.dim() else 0, False
         allocate = torch.empty if filled else torch.zeros
-        if key is None:
-            key = allocate((rows, kv_heads, d), dtype=key_cache.dtype, device=key_cache.device)
-        if value is None:
-            value = allocate((rows, kv_heads, dv), dtype=value_cache.dtype, device=key_cache.device)
-    _LOAD(key_cache, value_cache, block_table, context_lens, seq_starts, key, value, cumsum, kv_layout)
-    return key, value
+        if k is None:
+            k = allocate((rows, kv_heads, d), dtype=key_cache.dtype, device=key_cache.device)
+        if v is None:
+            v = allocate((rows, kv_heads, dv), dtype=value_cache.dtype, device=key_cache.device)
+    _LOAD(key_cache, value_cache, block_table, context_lens, seq_starts, k, v, cumsum, kv_layout)
+    return _views.write_back(key, k), _views.write_back(value, v)
 
 
 def paged_cache_store(
@@ -74,7 +75,7 @@ def paged_cache_store(
     )
     k_tensor, k_number = _arguments.scale("k_scale", k_scale)
     v_tensor, v_number = _arguments.scale("v_scale", v_scale)
-    _arguments.pin_written_views(caches=(key_cache, value_cache))
+    _views.pin_caches(key_cache, value_cache)
     _STORE(
         key, value, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, k_number, v_number,
         _arguments.text("kv_layout", kv_layout),
@@ -200,8 +201,8 @@ def _check_stored(
     if scale is not None or number is not None:
         _checks.dtype(f"with {scale_name}, {name} for {cache_name}", rows, _checks.DATA_DTYPES)
         _checks.scale(scale_name, scale, number, kv_heads)
-    if number == 0:
-        raise ValueError(f"{scale_name} divides {name}, so it must not be 0, got {number}")
+    if number is not None and abs(number) < _checks.FLOAT32.tiny:
+        raise ValueError(f"{scale_name} divides {name}, so it must not be 0 in float32, got {number}")
 
 
 _LOAD = Operator(

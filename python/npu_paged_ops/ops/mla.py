@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _values
+from npu_paged_ops.ops import _arguments, _checks, _values, _views
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops.attention import AttentionCall, plain_call
 
@@ -34,15 +34,13 @@ def mla_decode(
          "block_table": block_table, "context_lens": context_lens},
         {"cu_seqlens_q": cu_seqlens_q, "out": out},
     )  # fmt: skip
-    if out is None:
-        out = q_nope.new_empty(q_nope.shape)
-    else:
-        _arguments.pin_written_views(rows=(out,))
+    written = q_nope.new_empty(q_nope.shape) if out is None else _views.stand_in(out)
     lse = q_nope.new_empty(q_nope.shape[:2], dtype=torch.float32) if _arguments.flag("return_lse", return_lse) else None
     _OPERATOR(
-        q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, cu_seqlens_q, out, lse,
+        q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, cu_seqlens_q, written, lse,
         _arguments.real("scale", scale), _arguments.flag("batch_invariant", batch_invariant),
     )  # fmt: skip
+    out = _views.write_back(out, written)
     return out if lse is None else (out, lse)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _values
+from npu_paged_ops.ops import _arguments, _checks, _values, _views
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops.cache import StoreCall, check_store
@@ -26,12 +26,9 @@ def rope(
     The tables are in the dtype of `x`, or float32. `out=x` works in place.
     """
     _arguments.tensors({"x": x, "positions": positions, "cos": cos, "sin": sin}, {"out": out})
-    if out is None:
-        out = x.new_empty(x.shape)
-    else:
-        _arguments.pin_written_views(rows=(out,))
-    _ROPE(x, positions, cos, sin, out, _arguments.text("style", style))
-    return out
+    written = x.new_empty(x.shape) if out is None else _views.stand_in(out)
+    _ROPE(x, positions, cos, sin, written, _arguments.text("style", style))
+    return _views.write_back(out, written)
 
 
 def rope_and_store(
@@ -62,11 +59,13 @@ def rope_and_store(
     )  # fmt: skip
     k_tensor, k_number = _arguments.scale("k_scale", k_scale)
     v_tensor, v_number = _arguments.scale("v_scale", v_scale)
-    _arguments.pin_written_views(caches=(key_cache, value_cache), rows=(query,))
+    _views.pin_caches(key_cache, value_cache)
+    written = _views.stand_in(query)
     _ROPE_AND_STORE(
-        query, key, value, positions, cos, sin, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, k_number,
+        written, key, value, positions, cos, sin, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, k_number,
         v_number, _arguments.text("style", style), _arguments.text("kv_layout", kv_layout),
     )  # fmt: skip
+    _views.write_back(query, written)
 
 
 class RopeCall(NamedTuple):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from npu_paged_ops.backends.cuda._gpu import Gpu
 
+TILE_BYTES = 4096  # of an elementwise program: two 16-byte accesses for each of 128 threads
 JOIN_REGISTERS = 128  # a thread; so that an SM holds 16 warps of a join, or 4 beside two programs of a decode
 
 
@@ -41,8 +42,8 @@ class Settings(NamedTuple):
     warps: int
     per_sm: int  # programs that an SM should hold at once
     by_shares: bool  # which of the two schedules
-    seq_cost: int = 0
-    peeled: bool = False
+    seq_cost: int = 0  # tiles that starting and ending a sequence count for in a share
+    peeled: bool = False  # tiles that need no mask have a loop of their own
 
     def smaller(self) -> "Settings | None":
         """The next best, should the compiler want more shared memory than `choose` reckoned."""
@@ -85,7 +86,9 @@ def _for_decode(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     if shape.window is not None and shape.window <= 256:
         # Too short to repay a prefix sum and a join. Small tiles keep more programs resident.
         return Settings(rows, min(tile, 32), 3, warps, per_sm, by_shares=False)
-    return Settings(rows, tile, 3, warps, per_sm, by_shares=not batch_invariant)
+    # With many rows and no second program to cover for it, an SM loses about two tiles' time between sequences.
+    seq_cost = 2 if per_sm == 1 and rows > 16 else 0
+    return Settings(rows, tile, 3, warps, per_sm, by_shares=not batch_invariant, seq_cost=seq_cost)
 
 
 def _for_prefill(shape: Shape, batch_invariant: bool) -> Settings:
@@ -123,10 +126,16 @@ def split_count(programs: int, settings: Settings, gpu: Gpu) -> int:
     return max(settings.per_sm * gpu.sms // max(programs, 1), 1)
 
 
-def row_tile(size: int, itemsize: int, tile_bytes: int = 4096) -> tuple[int, int]:
-    """Rows and channels that an elementwise program takes at once: two 16-byte accesses for each of 128 threads."""
+def row_tile(size: int, itemsize: int, tile_bytes: int = TILE_BYTES) -> tuple[int, int]:
+    """Rows and channels that an elementwise program takes at once."""
     width = min(power_of_2_above(size), 1024)
     return min(max(tile_bytes // (width * itemsize), 1), 128), width
+
+
+def rope_tiles(total_bytes: int, gpu: Gpu) -> dict[int, bool]:
+    """Both tile sizes, and which to launch. Half tiles end sooner, as long as all are resident at once."""
+    few = total_bytes <= 8 * gpu.sms * TILE_BYTES // 2
+    return {TILE_BYTES // 2: few, TILE_BYTES: not few}
 
 
 def load_chunk(rows: int, tile_rows: int, scan_steps: int, gpu: Gpu) -> int:

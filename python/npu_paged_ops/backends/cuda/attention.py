@@ -64,7 +64,7 @@ class _Constants:
     capped: bool
     aligned: bool  # tiles start at multiples of their size
     folded: bool  # the scores need only a positive factor
-    peeled: bool  # tiles that need no mask have a loop of their own
+    peeled: bool
     late_sum: bool
     never_split: bool
     rows: int

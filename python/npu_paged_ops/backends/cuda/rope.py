@@ -35,18 +35,22 @@ class _Constants:
     store: CacheConstants | None
 
 
-def _constants(plan: Plan, x: Tensor, call: RopeCall | RopeAndStoreCall, store: CacheConstants | None) -> _Constants:
+def _constants(
+    plan: Plan, x: Tensor, call: RopeCall | RopeAndStoreCall, store: CacheConstants | None, tile_bytes: int
+) -> _Constants:
     (_, heads, d), half = x.shape, call.cos.shape[1]
-    rows, width = _settings.row_tile(d, x.itemsize)
+    rows, width = _settings.row_tile(d, x.itemsize, tile_bytes)
     pairs, rest = min(power_of_2_above(half), width), min(power_of_2_above(d - 2 * half), width)
     return _Constants(max(heads, 1), d, half, pairs, rest, call.style == "gptj", rows, plan.gpu.dependent_launch, store)
 
 
 def rope(call: RopeCall) -> Plan:
     plan = Plan(call, same_names("x", "cos", "sin", "out"), same_names("positions"))
-    c, rows = _constants(plan, call.x, call, None), call.x.shape[0] * call.x.shape[1]
+    rows = call.x.shape[0] * call.x.shape[1]
     plan.set_numbers(query_rows=rows, positions=call.cos.shape[0])
-    plan.add(_rope, cdiv(rows, c.rows), c, warps=4)
+    for tile_bytes, chosen in _settings.rope_tiles(call.x.numel() * call.x.itemsize, plan.gpu).items():
+        c = _constants(plan, call.x, call, None, tile_bytes)
+        plan.add(_rope, cdiv(rows, c.rows) * chosen, c, warps=4)
     return plan
 
 
@@ -54,10 +58,11 @@ def rope_and_store(call: RopeAndStoreCall) -> Plan:
     data = same_names("query", "key", "value", "cos", "sin", "key_cache", "value_cache")
     plan = Plan(call, data, same_names("positions", "slot_mapping", "k_scale", "v_scale"))
     store, numbers = describe_store(plan, call.store)
-    c, rows = _constants(plan, call.query, call, store), call.query.shape[0] * call.query.shape[1]
-    key_tiles = cdiv(numbers["rows"], store.rows)
+    c = _constants(plan, call.query, call, store, _settings.TILE_BYTES)
+    rows, key_tiles = call.query.shape[0] * call.query.shape[1], cdiv(numbers["rows"], store.rows)
     plan.set_numbers(**numbers, query_rows=rows, positions=call.cos.shape[0], key_tiles=key_tiles)
-    plan.add(_rope_and_store, key_tiles + cdiv(rows, c.rows), c, warps=4)
+    # Most calls are a decode step's few tokens, for which twice the threads cut the latency by a quarter.
+    plan.add(_rope_and_store, key_tiles + cdiv(rows, c.rows), c, warps=8)
     return plan
 
 

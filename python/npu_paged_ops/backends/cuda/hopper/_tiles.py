@@ -24,7 +24,6 @@ from npu_paged_ops.backends.cuda.hopper._work_list import (
     CLAIMED,
     ENTRIES,
     ENTRY,
-    THIN_PROGRAMS,
     Entry,
     block_range,
     work_list,
@@ -147,31 +146,20 @@ def _find_tile(n: gl.tuple, entry: Entry, item: gl.tensor, C: gl.constexpr) -> T
 
 @gluon.jit
 def schedule(t: gl.tuple, n: gl.tuple, tiles: Tiles, C: gl.constexpr) -> None:
-    """One warp. It empties the queue that its program starts on, then helps with the other, if there is one.
-
-    Within a queue a program's items only grow, so one pass over the list, 32 entries at a time, finds them all.
-    """
+    """One warp. A program's items only grow, so one pass over the list, 32 entries at a time, finds them all."""
     header, lanes = work_list(t, n, C), gl.arange(0, 32, WARP)
-    thin_programs = gl.load(header + THIN_PROGRAMS)
-    queue = (gl.program_id(0) < thin_programs).to(gl.int32)
-    item, posted = gl.program_id(0) - (1 - queue) * thin_programs, 0
-    for turn in range(1 + (thin_programs > 0).to(gl.int32)):
-        unclaimed = gl.where(queue == 1, thin_programs, gl.num_programs(0) - thin_programs)  # each starts with one
-        if turn > 0:
-            item = unclaimed + gl.atomic_add(header + CLAIMED + queue, 1, sem="relaxed")
-        place = 0
-        while place <= n.batch:
-            stops = gl.load(header + ENTRIES + (place + lanes) * ENTRY + queue, place + lanes <= n.batch, 0)
-            passed = gl.min(gl.where(stops > item, lanes, 32), 0)
-            place += passed
-            if passed < 32:
-                fields: gl.tuple = ()
-                for i in gl.static_range(ENTRY):
-                    fields += (gl.load(header + ENTRIES + place * ENTRY + i),)
-                entry = Entry(*fields)
-                _post(tiles, posted, _find_tile(n, entry, item - entry.first_item, C))
-                mbarrier.wait(tiles.claim.index(0), posted & 1)
-                item = unclaimed + gl.atomic_add(header + CLAIMED + queue, 1, sem="relaxed")
-                posted += 1
-        queue = 1 - queue
+    item, posted, place = gl.program_id(0), 0, 0
+    while place <= n.batch:
+        stops = gl.load(header + ENTRIES + (place + lanes) * ENTRY, place + lanes <= n.batch, 0)
+        passed = gl.min(gl.where(stops > item, lanes, 32), 0)
+        place += passed
+        if passed < 32:
+            fields: gl.tuple = ()
+            for i in gl.static_range(ENTRY):
+                fields += (gl.load(header + ENTRIES + place * ENTRY + i),)
+            entry = Entry(*fields)
+            _post(tiles, posted, _find_tile(n, entry, item - entry.first_item, C))
+            mbarrier.wait(tiles.claim.index(0), posted & 1)
+            item = gl.num_programs(0) + gl.atomic_add(header + CLAIMED, 1, sem="relaxed")
+            posted += 1
     _post(tiles, posted, (0,))

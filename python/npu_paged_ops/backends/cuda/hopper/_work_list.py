@@ -4,12 +4,9 @@ For each KV head, a sequence's queries are packed into rows ordered (token, head
 `C.rows`. A tile's keys are cut into blocks of `C.keys`, and those may be split into pieces. A work item is one piece
 of one tile. Rows that belong to no sequence form one more, with no keys.
 
-Items wait in two queues: those of thin sequences, such as decodes, which are bound by memory, and the others, which are
-bound by the tensor cores. Some programs start on each, so that both limits are met at once.
-
 The list follows the pieces in the scratch, as int32:
 
-    header    each queue's count of claimed items; the programs that start on thin ones; the batches of rows to join
+    header    the count of claimed items, and of batches of JOIN_ROWS rows to join
     joins     GROUP x (stop batch, first token, first piece, splits, rows), for the sequences that are split
     entries   (batch + 1) x ENTRY, the dearest items first within each GROUP of sequences
 """
@@ -25,16 +22,15 @@ from npu_paged_ops.backends.cuda._results import peaks
 from npu_paged_ops.backends.cuda._softmax import context_length
 
 GROUP = tl.constexpr(128)  # sequences sorted together; also the most that are split, and the most pieces of a tile
-ENTRY, JOIN = tl.constexpr(9), tl.constexpr(5)  # fields
-CLAIMED, THIN_PROGRAMS, JOINED, JOINS, ENTRIES = (tl.constexpr(i) for i in (0, 2, 3, 8, 8 + JOIN.value * GROUP.value))
+ENTRY, JOIN = tl.constexpr(8), tl.constexpr(5)  # fields
+CLAIMED, JOINED, JOINS, ENTRIES = (tl.constexpr(i) for i in (0, 1, 8, 8 + JOIN.value * GROUP.value))
 JOIN_ROWS = tl.constexpr(8)  # in a program; few programs make a join with nothing to do cheap
 _COST_OF_JOINING = tl.constexpr(2.0)  # of having anything to join, in blocks like every cost here
 
 
 class Entry(NamedTuple):
-    stop_item: tl.tensor  # of the wide queue, as far as this entry
-    stop_thin_item: tl.tensor
-    first_item: tl.tensor  # in its own queue
+    stop_item: tl.tensor
+    first_item: tl.tensor
     seq: tl.tensor
     q_start: tl.tensor
     q_len: tl.tensor
@@ -87,21 +83,11 @@ def _read(t: tl.tuple, s: tl.tuple, n: tl.tuple, seqs: tl.tensor, C: tl.constexp
 
 
 @triton.jit
-def _is_thin(x: _Sequences, C: tl.constexpr) -> tl.tensor:
-    return x.q_len * C.group <= C.thin_rows
-
-
-@triton.jit
-def _add5(
-    a0: tl.tensor, a1: tl.tensor, a2: tl.tensor, a3: tl.tensor, a4: tl.tensor,
-    b0: tl.tensor, b1: tl.tensor, b2: tl.tensor, b3: tl.tensor, b4: tl.tensor,
+def _add6(
+    a0: tl.tensor, a1: tl.tensor, a2: tl.tensor, a3: tl.tensor, a4: tl.tensor, a5: tl.tensor,
+    b0: tl.tensor, b1: tl.tensor, b2: tl.tensor, b3: tl.tensor, b4: tl.tensor, b5: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
-    return a0 + b0, a1 + b1, a2 + b2, a3 + b3, a4 + b4
-
-
-@triton.jit
-def _add2(a0: tl.tensor, a1: tl.tensor, b0: tl.tensor, b1: tl.tensor) -> tl.tuple:
-    return a0 + b0, a1 + b1
+    return a0 + b0, a1 + b1, a2 + b2, a3 + b3, a4 + b4, a5 + b5
 
 
 @triton.jit
@@ -110,11 +96,11 @@ def _extremes(high_a: tl.tensor, low_a: tl.tensor, high_b: tl.tensor, low_b: tl.
 
 
 @triton.jit
-def _divide(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    """The most blocks in a piece, and the programs that start on thin items: 0 for a single queue.
+def _piece_limit(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """The most blocks in a piece.
 
     Every count of pieces for the heaviest tile is tried against three bounds on the finishing time: all work spread
-    evenly; the whole waves that the big tiles take; and the heaviest piece alone.
+    evenly; the whole waves that the items take; and the heaviest piece alone.
     """
     lanes = tl.arange(0, GROUP)
     tops = lanes * 0
@@ -123,32 +109,31 @@ def _divide(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tuple:
     top = tl.maximum(tl.max(tops), 1)
 
     zero = lanes * 0.0
-    work, thin_work, big_tiles, big_work, big_rows = zero, zero, zero, zero, zero
+    tiles, blocks, remnants, big_tiles, big_blocks, big_rows = zero, zero, zero, zero, zero, zero
     for base in range(0, n.batch, GROUP):
         x = _read(t, s, n, base + lanes, C)
-        big = (2 * x.heaviest > top).to(tl.float32)
-        cost = x.tiles * ((x.lightest + x.heaviest) * 0.5 + 1)
-        work, thin_work = work + cost, thin_work + tl.where(_is_thin(x, C), cost, 0.0)
+        big = (2 * x.heaviest > top).to(tl.float32)  # lighter tiles only fill the gaps between these
+        tiles += x.tiles
+        blocks += x.tiles * (x.lightest + x.heaviest).to(tl.float32) / 2
+        remnants += x.tiles * tl.minimum(2 - 2 * x.heaviest / top, 0.5)  # what rounding up adds to their pieces
         big_tiles += big * x.tiles
-        big_work += big * x.tiles * x.lightest
+        big_blocks += big * x.tiles * x.lightest
         big_rows += big * x.q_len * (C.kv_heads * C.group)
-    all_work, thin, tiles, tile_work, rows = tl.reduce((work, thin_work, big_tiles, big_work, big_rows), 0, _add5)
-    tiles = tl.maximum(tiles, 1.0)
+    sums = tl.reduce((tiles, blocks, remnants, big_tiles, big_blocks, big_rows), 0, _add6)
+    all_tiles, all_blocks, big_count = tl.maximum(sums[0], 1.0), sums[1], tl.maximum(sums[3], 1.0)
 
-    splits = (lanes + 1).to(tl.float32)
-    extra = tl.where(lanes > 0, 1 + C.piece_cost * rows / (tiles * C.rows), 0.0)  # of a piece: to start, write and read
-    even = (all_work + tiles * splits * extra) / n.sms
-    waves = tl.ceil((tiles * splits - 0.5) / n.sms) * (tile_work / (tiles * splits) + extra)
+    splits, whole = (lanes + 1).to(tl.float32), lanes == 0
+    extra = tl.where(whole, 0.0, 1 + C.piece_cost * sums[5] / (big_count * C.rows))  # to start, write and read a piece
+    pieces = tl.maximum(tl.minimum(all_blocks * splits / top + sums[2], all_tiles * splits), all_tiles)
+    items = tl.where(whole, big_count, pieces)
+    even = (all_blocks + all_tiles + big_count * splits * extra) / n.sms
+    waves = tl.ceil((items - 0.5) / n.sms) * (tl.where(whole, sums[4], all_blocks) / items + extra)
     alone = tl.ceil((top - 0.5) / splits) + extra
-    time = tl.maximum(tl.maximum(even, waves), alone) + tl.where(lanes > 0, _COST_OF_JOINING, 0.0)
-    fits = (lanes == 0) | (rows * splits <= n.pieces)
+    time = tl.maximum(tl.maximum(even, waves), alone) + tl.where(whole, 0.0, _COST_OF_JOINING)
+    fits = whole | (sums[5] * splits <= n.pieces)
     # Positive floats order like their bits, whose lowest make room for the candidate.
     best = tl.min(tl.where(fits, time.to(tl.int32, bitcast=True) & -GROUP | lanes, 0x7FFFFFFF)) % GROUP
-
-    # Half of the programs saturate memory. Those that the wide items do not need to end with the thin ones join them.
-    wide_programs = tl.minimum((all_work - thin) / tl.maximum(thin, 1.0), 1.0) * n.sms / 2
-    mixed = (thin >= 8 * n.sms) & (all_work - thin >= 2 * n.sms)
-    return tl.cdiv(top, best + 1), tl.where(mixed & (n.most_items >= n.sms), n.sms - wide_programs.to(tl.int32), 0)
+    return tl.cdiv(top, best + 1)
 
 
 @triton.jit
@@ -157,9 +142,9 @@ def list_work(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
     gdc_launch_dependents()
     gdc_wait()
     header, lanes = work_list(t, n, C), tl.arange(0, GROUP)
-    limit, thin_programs = _divide(t, s, n, C)
+    limit = _piece_limit(t, s, n, C)
     zero = tl.cast(0, tl.int32)
-    wide_before, thin_before, pieces_before, joined, joins = zero, zero, zero, zero, zero
+    items_before, pieces_before, joined, joins = zero, zero, zero, zero
 
     for base in range(0, n.batch + 1, GROUP):
         seqs = base + lanes
@@ -186,19 +171,14 @@ def list_work(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
             joins, joined = tl.max(join), tl.max(stop_batch)
 
         items = tl.where(x.tiles <= n.most_items, x.tiles * splits, 0)
-        thin = _is_thin(x, C) & (thin_programs > 0)
-        thin_items = tl.where(thin, items, 0).to(tl.int64)
-        wide_stop, thin_stop = tl.associative_scan((items - thin_items, thin_items), 0, _add2)
-        wide_stop, thin_stop = wide_before + wide_stop, thin_before + thin_stop
-        first_item = (tl.where(thin, thin_stop, wide_stop) - items).to(tl.int32)
         # Only overlapping offsets can pass `n.most_items`. Their items are dropped, so that no count overflows.
-        stops = tl.minimum(wide_stop, n.most_items).to(tl.int32), tl.minimum(thin_stop, n.most_items).to(tl.int32)
-        entry = Entry(stops[0], stops[1], first_item, seqs, x.q_start, x.q_len, x.kv_len, first_piece, splits)
+        stops = items_before + tl.cumsum(items.to(tl.int64), 0)
+        stop_item, first_item = tl.minimum(stops, n.most_items).to(tl.int32), (stops - items).to(tl.int32)
+        entry = Entry(stop_item, first_item, seqs, x.q_start, x.q_len, x.kv_len, first_piece, splits)
         for i in tl.static_range(ENTRY):
             tl.store(header + ENTRIES + (base + lanes) * ENTRY + i, entry[i], base + lanes <= n.batch)
         if base + GROUP <= n.batch:
-            wide_before, thin_before = tl.max(stops[0]), tl.max(stops[1])
+            items_before = tl.max(stop_item)
 
-    tl.store(header + CLAIMED + lanes, 0, lanes < 2)
-    tl.store(header + THIN_PROGRAMS, thin_programs)
+    tl.store(header + CLAIMED, 0)
     tl.store(header + JOINED, joined)

@@ -35,7 +35,6 @@ class _Constants:
     consumers: int
     stages: int  # blocks of K, and of V, in shared memory
     query_stages: int
-    thin_rows: int  # a sequence with no more is bound by memory, not by the tensor cores
     piece_cost: float  # writing and reading a full piece, in blocks
     dependent_launch: bool = True
 
@@ -53,7 +52,7 @@ def _constants(call: AttentionCall, is_mla: bool) -> _Constants:
     return _Constants(
         kv_heads, call.query.shape[1] // kv_heads, page, dv, dv, call.causal, call.window is not None,
         call.softcap is not None, 64 * consumers, keys, math.gcd(page, box), consumers, stages, query_stages,
-        0 if is_mla else 32, piece_cost,
+        piece_cost,
     )  # fmt: skip
 
 
@@ -68,7 +67,8 @@ def add_launches(plan: Plan, call: AttentionCall, rope_cache: Tensor | None, num
     c, sms = _constants(call, rope_cache is not None), plan.gpu.sms
     batch, tokens, rows = numbers["batch"], numbers["tokens"], numbers["query_rows"]
     span = min(numbers["capacity"], numbers["window"] + c.rows if c.windowed else numbers["capacity"])
-    blocks, least_tiles = cdiv(span, c.keys), rows // c.rows
+    blocks = cdiv(span, c.keys) + c.windowed  # the most in a tile; a window may begin within a block
+    least_tiles = rows // c.rows
     may_split = span > _LEAST_SPLIT and blocks * sms > least_tiles  # or no tile can outweigh an SM's share
     most_splits = min(blocks, _work_list.GROUP.value) if may_split else 1
     pieces = min(rows * most_splits, _SPLIT_WAVES * sms * c.rows) if most_splits > 1 else 0
