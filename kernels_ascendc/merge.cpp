@@ -58,7 +58,7 @@ private:
         const Rows<float> blocks{in_.template At<float>(slot), rows_, 1, kBlockFloats};
         Move<Way::kIn>(blocks, lse, 0);
         Fence<HardEvent::MTE2_V>();
-        Reduce<Op::kMax>(Vector(part.lse, rows_), blocks, part.wide);
+        Reduce<Op::kAdd>(Vector(part.lse, rows_), blocks, part.wide);  // a masked maximum is not known to keep -inf
         in_.Release(slot);
 
         const Rows<int32_t> flags = Vector(sum_, rows_).template Bits<int32_t>();

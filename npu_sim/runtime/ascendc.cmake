@@ -6,6 +6,12 @@ get_filename_component(NPU_SIM ${NPU_SIM}/../.. ABSOLUTE)
 set(CMAKE_SKIP_RPATH TRUE)  # as CANN's does
 
 function(ascendc_library target kind)
+    set(sub_build ${CMAKE_CURRENT_BINARY_DIR}/${target}_preprocess-prefix)
+    if(EXISTS ${sub_build})
+        message(FATAL_ERROR "${sub_build} is left from an earlier build, and CANN's cannot run in it again")
+    endif()
+    file(MAKE_DIRECTORY ${sub_build})
+
     set(generated ${CMAKE_BINARY_DIR}/include/${target})
     set(stubs "#include \"kernel_operator.h\"\n#include \"${NPU_SIM}/runtime/launcher.h\"\n")
     foreach(source ${ARGN})

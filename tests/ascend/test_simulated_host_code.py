@@ -34,5 +34,15 @@ def test_kernels_have_no_branch_for_the_model():
     assert [path.name for path in sources if re.search(r"npu_sim|^\s*#\s*if", path.read_text(), re.MULTILINE)] == []
 
 
+def test_a_second_build_starts_without_canns_earlier_sub_builds(tmp_path):
+    stand_in = ROOT / "npu_sim/runtime/ascendc.cmake"
+    command = ["cmake", "-S", ROOT / "op_plugin", "-B", tmp_path, f"-DASCENDC_CMAKE={stand_in}"]
+    output(*command)
+    (sub_build,) = tmp_path.glob("*-prefix")
+    (sub_build / "linked.o").touch()
+    output(*command)
+    assert list(sub_build.iterdir()) == []
+
+
 def test_tiling():
     assert output(program("tiling_test")) == ""
