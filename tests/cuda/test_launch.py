@@ -23,7 +23,7 @@ def unknown_release(backend, monkeypatch):
     forget_signatures()
     yield
     _triton.load.cache_clear()
-    _triton.compile_kernel.cache_clear()
+    _triton._compile.cache_clear()
     forget_signatures()
 
 

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import re
+import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,20 +86,41 @@ def _source(kernel: Any, signature: Signature) -> Any:
                 fixed[1, i, axis] = stride
             elif pointer.multiple:
                 hints[1, i, axis] = [["tt.divisibility", pointer.multiple]]
-    types = {"t": record(t), "s": record(s), "n": signature.numbers, "C": "constexpr"}
+    arguments = {"t": record(t), "s": record(s), "n": signature.numbers, "C": "constexpr"}
     if not kernel.is_gluon():
-        return ASTSource(kernel, types, fixed, hints)
+        return ASTSource(kernel, arguments, fixed, hints)
 
     from triton.experimental.gluon._runtime import GluonASTSource
     from triton.experimental.gluon.language import NVMMASharedLayout
 
     for name, (element, box) in zip(kernel.arg_names[4:], signature.maps, strict=True):
-        types[name] = f"tensordesc<{element}{list(box)},{NVMMASharedLayout(128, 16, rank=len(box))!r}>"
-    return GluonASTSource(kernel, types, fixed, hints)
+        arguments[name] = f"tensordesc<{element}{list(box)},{NVMMASharedLayout(128, 16, rank=len(box))!r}>"
+    return GluonASTSource(kernel, arguments, fixed, hints)
+
+
+def _hash_callees_first(function: Any) -> str:
+    """Triton's hash of a function depends on which of its callees were hashed before. In any other order, a process
+    whose calls came in a different sequence would miss the disk cache."""
+    if function.hash is not None:
+        return function.hash
+    names, scope = function.fn.__code__.co_names, function.fn.__globals__
+    found = [scope[name] for name in names if name in scope]
+    found += [vars(module).get(name) for module in found if isinstance(module, types.ModuleType) for name in names]
+    for callee in found:
+        if isinstance(callee, triton.runtime.jit.JITCallable) and callee is not function:
+            _hash_callees_first(callee)
+    return function.cache_key
+
+
+def compile_kernel(
+    kernel: Any, signature: Signature, warps: int, registers: int | None, gpu: Gpu, device: torch.device
+) -> Any:
+    _hash_callees_first(kernel)  # before `functools.cache` hashes it
+    return _compile(kernel, signature, warps, registers, gpu, device)
 
 
 @functools.cache
-def compile_kernel(
+def _compile(
     kernel: Any, signature: Signature, warps: int, registers: int | None, gpu: Gpu, device: torch.device
 ) -> Any:
     """One for each device, since a compiled kernel keeps the handle of the device that loaded it."""

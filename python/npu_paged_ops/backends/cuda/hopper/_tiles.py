@@ -82,7 +82,7 @@ def hold_tile(tiles: Tiles, index: gl.tensor) -> Tile:
 @gluon.jit
 def let_go(tiles: Tiles, index: gl.tensor) -> None:
     barrier()
-    signal(tiles.ring.empty, slot_of(tiles.ring.full, index))
+    mbarrier.arrive(tiles.ring.empty.index(slot_of(tiles.ring.full, index)))
 
 
 @gluon.jit
@@ -118,7 +118,7 @@ def _post(tiles: Tiles, index: gl.tensor, fields: gl.tuple) -> None:
     for i in gl.static_range(len(fields)):
         tiles.ring.data.index(slot * _PITCH + i).store(gl.full([1], fields[i], gl.int32, WARP))
     barrier()
-    signal(tiles.ring.full, slot)
+    mbarrier.arrive(tiles.ring.full.index(slot))
 
 
 @gluon.jit
