@@ -60,10 +60,10 @@ def host_time(call: Callable[[Any], Any], x: Any) -> float:
 
 
 def cpu_time(call: Callable[[Any], Any], copies: Sequence[Any]) -> float:
-    """The median of 11 calls."""
+    """The least of 11 calls: other work on a shared processor only ever adds time."""
     times = []
     for _ in range(11):
         start = time.perf_counter()
         call(copies[0])
         times.append((time.perf_counter() - start) * 1e6)
-    return statistics.median(times)
+    return min(times)

@@ -18,7 +18,7 @@ from npu_paged_ops import use_backend
 from tests import oracle
 from tests.backend import BF16, F8, F16, only
 from tests.calls import OPERATORS, assert_right, snapshot, valid_call
-from tests.cases import attention_case, check_attention, ints
+from tests.cases import D, attention_case, check_attention, ints
 
 
 def serving(device):
@@ -74,7 +74,7 @@ def test_reference_on_cuda_tensors_with_options(backend, dtype, cache_dtype):
     options = {"window": 20, "softcap": 5.0, "sinks": torch.randn(4), "alibi_slopes": torch.rand(4)}
     options.update(bias=torch.randn(9, 1, 40), k_scale=torch.rand(2), v_scale=2.0)
     case = attention_case([40, 0, 3], [4, 1, 4], dtype=dtype, cache_dtype=cache_dtype, **options)
-    key, cache, slots = case["query"][:, :2], torch.zeros(1, 9, 2, 32, dtype=cache_dtype), torch.randperm(9)
+    key, cache, slots = case["query"][:, :2], torch.zeros(1, 9, 2, D, dtype=cache_dtype), torch.randperm(9)
     expected = oracle.stored(key, cache, slots, scale=0.3)
     with use_backend("reference"):
         check_attention(backend, case)

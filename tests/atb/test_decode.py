@@ -5,7 +5,7 @@ from npu_paged_ops import atb
 from tests import oracle
 from tests.atb.common import assert_rows, call, cpu_and_cuda, lengths_anywhere, paged_call
 from tests.backend import BF16, F16, F32, only
-from tests.cases import assert_only_view_changed, ints, randn, spaced, strided, whole_storage
+from tests.cases import D, assert_only_view_changed, ints, randn, spaced, strided, whole_storage
 
 pytestmark = cpu_and_cuda
 
@@ -101,7 +101,7 @@ def test_v2_ignores_the_mask_by_default_and_takes_a_list(backend):
         ({"mask_type": 2, "mask": randn(3, 4, 1, 40, dtype=BF16)}, TypeError, "mask .* query"),
         ({"query": randn(3, 4, 32, dtype=BF16)}, TypeError, "key_cache .* query"),
         ({"query": randn(2, 4, 32)}, ValueError, "query .* context_lens"),
-        ({"key_cache": randn(7, 4, 16, 16)}, NotImplementedError, "NZ"),
+        ({"key_cache": randn(7, 2 * D // 16, 16, 16)}, NotImplementedError, "NZ"),
         ({"key_cache": torch.zeros(7, 16, 2, 32, dtype=torch.int8)}, NotImplementedError, "int8"),
     ],
 )

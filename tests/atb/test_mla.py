@@ -7,7 +7,7 @@ from npu_paged_ops import atb
 from tests import oracle
 from tests.atb.common import assert_rows, call, cpu_and_cuda
 from tests.backend import F16, only
-from tests.cases import mla_case, randn
+from tests.cases import LATENT, mla_case, randn
 
 pytestmark = cpu_and_cuda
 
@@ -36,7 +36,7 @@ def test_decode_allocates_its_output(backend):
 
 def test_decode_leaves_a_row_without_keys_unwritten(backend):
     case, vendor = mla_call([37, 0, 16])
-    output = torch.full((3, 4, 64), 7, dtype=F16)
+    output = torch.full((3, 4, LATENT), 7, dtype=F16)
     assert attend(backend, vendor | {"output": output}) is output
     assert_rows(output, oracle.mla_decode(**case), unwritten=[1])
 
@@ -46,7 +46,7 @@ def test_the_lse_has_a_last_axis_of_1_and_the_outputs_dtype(backend, given):
     case, vendor = mla_call()
     vendor |= {"return_lse": True, "calc_type": "calc_type_ring"}
     vendor["workspace"] = call(backend, atb._npu_multi_head_latent_attention_get_workspace, vendor)
-    outputs = {"output": randn(3, 4, 64), "lse": randn(3, 4, 1)} if given else {}
+    outputs = {"output": randn(3, 4, LATENT), "lse": randn(3, 4, 1)} if given else {}
     out, lse = attend(backend, vendor | outputs)
     assert lse.dtype == F16 and (not given or (out is outputs["output"] and lse is outputs["lse"]))
     expected = oracle.mla_decode(**case)

@@ -115,7 +115,7 @@ def test_prefix_encoder_is_causal_by_default_and_allocates_like_its_query(backen
     query = case["query"].flatten(axes - 1)
     out = call(backend, atb.npu_self_attention_prefix_encoder, encoder_call(case) | {"query": query})
     assert out.shape == query.shape
-    oracle.assert_attention(out.view(52, 4, 32), oracle.paged_prefill(**case))
+    oracle.assert_attention(out.view(52, 4, -1), oracle.paged_prefill(**case))
 
 
 @pytest.mark.parametrize(

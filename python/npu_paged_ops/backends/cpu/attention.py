@@ -97,12 +97,14 @@ def _attend_chunk(call: AttentionCall, rows: slice, shift: int, band: slice, see
     scores = (grouped @ k.mT).view(*q.shape[:2], -1)  # [heads, rows, keys]
     _adjust(call, scores, rows, shift, heads, seen)
 
-    out = scores.softmax(-1).view(*grouped.shape[:2], -1) @ v * call.value_factor
+    needs_lse = call.lse is not None or call.sinks is not None or call.bias is not None
+    weights = torch.softmax(scores, -1, out=None if needs_lse else scores)  # a second buffer would not stay in cache
+    out = (weights.view(*grouped.shape[:2], -1) @ v).mul_(call.value_factor)
     if call.v_scale is not None:
         out *= _per_kv_head(call.v_scale, band)
     out = out.view(*q.shape[:2], -1)
 
-    if call.lse is not None or call.sinks is not None or call.bias is not None:
+    if needs_lse:
         lse = scores.logsumexp(-1, keepdim=True)
         hidden = lse == -math.inf  # a bias can hide a whole row
         if call.sinks is not None:  # a sink is one more key, whose value is 0
