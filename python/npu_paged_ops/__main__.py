@@ -2,12 +2,13 @@
 
 import argparse
 
-from npu_paged_ops import _run
+from npu_paged_ops import _check, _run
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m npu_paged_ops")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _check.add_arguments(commands.add_parser("check", help="describe this machine, and try every operator on it"))
     _run.add_arguments(commands.add_parser("run", help="run a script written for Ascend, unmodified, on any device"))
     arguments = parser.parse_args()
     raise SystemExit(arguments.serve(arguments))

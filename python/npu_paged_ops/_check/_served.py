@@ -1,0 +1,84 @@
+"""Random cases in the shapes that a server has, so that they reach a device's fast kernels. A GPU compiles for each."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import npu_paged_ops as ops
+from npu_paged_ops._check._case import Case
+from npu_paged_ops.testing import hostile_cache
+
+_HEADS, _KV_HEADS, _D = 8, 2, 128
+_BF16, _F16 = torch.bfloat16, torch.float16
+
+
+def served_cases() -> list[Case]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return [*_cache_and_rope(), *_attention(), _mla(), _merge()]
+
+
+def _uniform(dtype: torch.dtype, *shape: int, limit: float = 1) -> Tensor:
+    return torch.empty(shape).uniform_(-limit, limit).to(dtype)
+
+
+def _paged(dtype: torch.dtype, lengths: list[int]) -> dict[str, Any]:
+    key, value = _uniform(dtype, 2, sum(lengths), _KV_HEADS, _D)
+    names = "key_cache", "value_cache", "block_table", "context_lens"
+    return dict(zip(names, hostile_cache(key, value, lengths), strict=True))
+
+
+def _cache_and_rope() -> list[Case]:
+    tokens, blocks, page = 70, 9, 16
+    key, value = _uniform(_BF16, 2, tokens, _KV_HEADS, _D)
+    key_cache, value_cache = _uniform(_BF16, 2, blocks, page, _KV_HEADS, _D)
+    slots = torch.randperm(blocks * page)[:tokens]
+    slots[5] = -1
+    store = {"key": key, "value": value, "key_cache": key_cache, "value_cache": value_cache, "slot_mapping": slots}
+    angles = _uniform(torch.float32, 100, _D // 2, limit=torch.pi)
+    turn = {"positions": torch.randint(len(angles), (tokens,)), "cos": angles.cos(), "sin": angles.sin()}
+    query = _uniform(_BF16, tokens, _HEADS, _D)
+    return [
+        Case(ops.paged_cache_load, "bfloat16, 3 sequences", _paged(_BF16, [300, 0, 17]), ("key", "value"), exact=True),
+        Case(ops.paged_cache_store, "bfloat16, 70 tokens", store, (), exact=True),
+        Case(ops.rope, "float16, gptj", {"x": query.half(), **turn, "style": "gptj"}, ("out",)),
+        Case(ops.rope_and_store, "bfloat16, neox", {"query": query, **store, **turn}, ()),
+    ]
+
+
+def _attention() -> list[Case]:
+    def call(dtype: torch.dtype, lengths: list[int], query_lens: list[int] | None = None) -> dict[str, Any]:
+        # Large queries let a few keys dominate. An even mean of thousands of values would be within the tolerance of 0.
+        query = _uniform(dtype, sum(query_lens) if query_lens else len(lengths), _HEADS, _D, limit=8)
+        offsets = {"cu_seqlens_q": torch.tensor([0, *itertools.accumulate(query_lens)]).int()} if query_lens else {}
+        return {"query": query, **_paged(dtype, lengths), **offsets, "return_lse": True}
+
+    options = {"window": 50, "softcap": 20.0, "sinks": _uniform(torch.float32, _HEADS, limit=4)}
+    options["alibi_slopes"] = torch.rand(_HEADS) / 8
+    decode, prefill = call(_BF16, [5000, 0, 1, 333]), call(_BF16, [200, 3000, 0, 45], [200, 1, 0, 7])
+    windowed = call(_F16, [130, 77], [70, 3]) | options
+    return [
+        Case(ops.paged_decode, "bfloat16, contexts of up to 5000", decode, ("out", "lse")),
+        Case(ops.paged_prefill, "bfloat16, a prompt among decodes of up to 3000", prefill, ("out", "lse")),
+        Case(ops.paged_prefill, "float16, with a window, a soft cap, sinks and ALiBi", windowed, ("out", "lse")),
+    ]
+
+
+def _mla() -> Case:
+    lengths, heads = [1500, 0, 37], 64  # with fewer heads, a Hopper GPU would take the kernel of decode
+    latent, rope = (_uniform(_BF16, sum(lengths), 1, d) for d in (512, 64))
+    paged = hostile_cache(latent, rope, lengths, page_size=64)
+    call: dict[str, Any] = dict(zip(("latent_cache", "rope_cache", "block_table", "context_lens"), paged, strict=True))
+    call |= {name: _uniform(_BF16, len(lengths), heads, d, limit=8) for name, d in (("q_nope", 512), ("q_rope", 64))}
+    call |= {"scale": 576**-0.5, "return_lse": True}
+    return Case(ops.mla_decode, "bfloat16, 64 heads of 512 + 64, contexts of up to 1500", call, ("out", "lse"))
+
+
+def _merge() -> Case:
+    out_a, out_b = _uniform(_BF16, 2, 33, _HEADS, _D)
+    lse_a, lse_b = _uniform(torch.float32, 2, 33, _HEADS, limit=3)
+    lse_a[:2] = lse_b[1:3] = -torch.inf
+    call = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
+    return Case(ops.merge_attention, "bfloat16, with empty parts", call, ("out", "lse"))
