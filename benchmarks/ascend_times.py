@@ -9,76 +9,16 @@ import importlib.util
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-from benchmarks import problems
+from benchmarks import atb_calls, problems
 from benchmarks.problems import Call, Inputs
 from benchmarks.rows import ROWS, Row
 
 DEFAULT_ROWS = ("d1", "d2", "d3", "d4", "d5", "d6", "d8", "m1", "m2", "p1", "p2", "p3", "p4", "g1", "g2", "w1", "r1")
 COLD_BYTES = 768 << 20  # four times the L2 of a 910B1
 PAGE = 128  # the only page size that all the vendor's attention takes
-
-
-def vendor_call(p: Any) -> Call:
-    """The vendor copies strided inputs on every call, so it is given dense ones, made once."""
-    row, atb, lengths = p.row, torch.ops.atb, p.lengths.cpu()
-    heads = {"num_kv_heads": row.kv_heads, "num_heads": row.heads}
-
-    def dense(x: Inputs, *names: str) -> list[torch.Tensor]:
-        if not hasattr(x, "dense"):
-            x.dense = [getattr(x, name).contiguous() for name in names]
-        return list(x.dense)
-
-    def decode(x: Inputs) -> Any:
-        atb._npu_paged_attention(x.q, x.k_cache, x.v_cache, *heads.values(), p.scale, p.table, lengths, x.out)
-        return x.out
-
-    def mla(x: Inputs) -> Any:
-        tensors = dense(x, "q_nope", "q_rope", "v_cache", "rope_cache")
-        return atb.npu_multi_head_latent_attention(*tensors, p.table, list(row.lengths), row.heads, p.scale, 1)
-
-    def rope(x: Inputs) -> Any:
-        q, k = dense(x, "q", "k")
-        atb._npu_rotary_embedding(positions, q.flatten(1), k.flatten(1), row.d, table, True)
-        return q, k
-
-    if row.kind == "prefill":
-        return _vendor_prefill(p, heads)
-    if row.kind == "rope":
-        positions, table = p.positions.int(), p.cos_sin.to(row.dtype)
-    starts, slots = torch.zeros_like(p.lengths), p.slots.int()
-    calls: dict[str, Call] = {
-        "decode": decode,
-        "mla": mla,
-        "rope": rope,
-        "store": lambda x: atb._npu_reshape_and_cache(x.k, x.v, x.k_cache, x.v_cache, slots),
-        "load": lambda x: atb.npu_paged_cache_load(
-            x.k_cache, x.v_cache, p.table, p.lengths, seq_starts=starts, key=x.k, value=x.v
-        ),
-    }
-    return calls[row.kind]
-
-
-def _vendor_prefill(p: Any, heads: dict[str, int]) -> Call:
-    """Its faster kernel needs every cached prefix to be whole pages. The other one reads a full mask."""
-    row, pairs = p.row, list(zip(p.row.lengths, p.query_lens, strict=True))
-    if all((keys - queries) % PAGE == 0 for keys, queries in pairs):
-        operator, mask = torch.ops.atb._npu_flash_attention_qlens, torch.ones(PAGE, PAGE).triu(1)  # 1 hides in bfloat16
-    else:
-        positions = torch.cat([torch.arange(keys - queries, keys) for keys, queries in pairs])
-        operator = torch.ops.atb._npu_paged_attention_splitfuse
-        mask = (torch.arange(max(row.lengths)) > positions[:, None]) * -10000.0
-    fixed = {"block_table": p.table, "mask": mask.to(row.dtype).to(p.device), "scale_value": p.scale, **heads}
-    fixed |= {"seq_len": torch.tensor(p.query_lens, dtype=torch.int32), "context_lens": p.lengths.cpu()}
-
-    def prefill(x: Inputs) -> Any:
-        operator(query=x.q, key_cache=x.k_cache, value_cache=x.v_cache, out=x.out, **fixed)
-        return x.out
-
-    return prefill
 
 
 def microseconds(call: Call, copies: Sequence[Inputs], *, graphed: bool) -> float:
@@ -114,10 +54,10 @@ def compare(row: Row, cold_bytes: int = COLD_BYTES) -> str:
     copies = [problem.inputs() for _ in range(min(math.ceil(cold_bytes / problem.bytes_read), 400))]
     graphed, eager = (microseconds(problem.ours, copies, graphed=graphed) for graphed in (True, False))
     try:
-        call = vendor_call(problem)
+        call = atb_calls.build(problem, for_vendor=True)
         problem.check(call)
         theirs = f"{microseconds(call, copies, graphed=False):.1f}"
-    except (RuntimeError, AssertionError, AttributeError) as error:  # it refuses the row, is wrong, or NNAL is missing
+    except (RuntimeError, AssertionError) as error:  # it refuses the row, is wrong, or NNAL is missing
         theirs = f"failed: {str(error).splitlines()[0][:80]}"
     return f"| {row.name} | {row.work} | {graphed:.1f} | {eager:.1f} | {theirs} |"
 

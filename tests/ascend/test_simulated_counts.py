@@ -9,6 +9,7 @@ import torch
 from benchmarks import ascend_counts, ascend_times
 from benchmarks.ascend_counts import SCALED
 from npu_paged_ops import atb
+from npu_paged_ops.atb import _register
 from tests.cases import attend, attention_case, ints, mla_case
 
 pytestmark = pytest.mark.ascend
@@ -55,3 +56,11 @@ def test_the_timing_benchmark_makes_right_calls(name, monkeypatch):
         assert ascend_times.compare(row, cold_bytes=1).endswith("| 1.0 | 1.0 | 1.0 |")
     finally:
         atb.restore()
+
+
+def test_the_timing_benchmark_never_times_our_kernel_as_the_vendors(monkeypatch):
+    """Without NNAL we define the vendor's operators ourselves, and our kernels serve them."""
+    monkeypatch.setattr(torch.npu.Event, "elapsed_time", lambda *_: 0.001)
+    monkeypatch.setattr(_register, "DEFINED_HERE", {"_npu_paged_attention"})
+    line = ascend_times.compare(replace(SCALED["d2"], lengths=(144, 16)), cold_bytes=1)
+    assert "| 1.0 | 1.0 | failed: torch_npu lacks _npu_paged_attention" in line
