@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import npu_paged_ops
+from npu_paged_ops import distributed, testing
 from tests.calls import OPERATORS, valid_call
 from tests.cases import ints
 
@@ -18,13 +19,14 @@ def listing(lines):
 
 
 def test_public_signatures():
-    def plain(name):
-        signature = inspect.signature(getattr(npu_paged_ops, name))
-        parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        return f"{name}{inspect.Signature(parameters)}"
+    def plain(function):
+        parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+        return f"{function.__name__}{inspect.Signature(parameters)}"
 
+    functions = [getattr(npu_paged_ops, name) for name in (*OPERATORS, "use_backend")]
+    functions += [getattr(module, name) for module in (distributed, testing) for name in module.__all__]
     expecttest.assert_expected_inline(
-        listing(map(plain, [*OPERATORS, "use_backend"])),
+        listing(map(plain, functions)),
         """\
 paged_cache_load(key_cache, value_cache, block_table, context_lens, *, seq_starts=None, cumsum=False,
     key=None, value=None, kv_layout='NHD')
@@ -43,6 +45,10 @@ rope(x, positions, cos, sin, *, style='neox', out=None)
 rope_and_store(query, key, value, positions, cos, sin, key_cache, value_cache, slot_mapping, *, style='neox',
     k_scale=None, v_scale=None, kv_layout='NHD')
 use_backend(name)
+merge_across_ranks(out, lse, group=None)
+SupportedDevices(devices)
+hostile_cache(key, value, context_lens, *, page_size=16, first_tokens=None, table_width=None,
+    index_dtype=torch.int32, kv_layout='NHD', seed=0)
 """,
     )
 

@@ -32,7 +32,7 @@ for key in ("PrivateUse1", "Meta"):
 
 def test_the_module_offers_every_operator_of_the_table():
     names = {entry.overload.partition(".")[0] for entry in ADAPTERS}
-    assert names == set(atb.__all__)
+    assert names | {"override", "restore"} == set(atb.__all__)
     assert {entry.overload for entry in ADAPTERS if not entry.vendors} == OURS
     assert all(getattr(atb, name) is getattr(torch.ops.atb, name) for name in names - OURS)
 

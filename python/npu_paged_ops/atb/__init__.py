@@ -1,8 +1,8 @@
 """torch_npu's `atb` operators under their own names and schemas, on the CPU and CUDA as well.
 
-Each name here is `torch.ops.atb.X`, apart from `npu_paged_prefill`, `npu_paged_decode` and `npu_rope`, which are called
-like `paged_prefill`, `paged_decode` and `rope`. Importing this imports torch_npu, where it is installed, and changes
-none of its NPU kernels unless NPU_PAGED_OPS_OVERRIDE=1, which calls `override()`.
+Each operator here is `torch.ops.atb.X`, apart from `npu_paged_prefill`, `npu_paged_decode` and `npu_rope`, which are
+called like `paged_prefill`, `paged_decode` and `rope`. Importing this imports torch_npu, where it is installed, and
+changes none of its NPU kernels unless NPU_PAGED_OPS_OVERRIDE=1, which calls `override()`.
 """
 
 import os
@@ -10,8 +10,7 @@ import os
 import torch
 
 from npu_paged_ops.atb import _cache, _decode, _mla, _prefill, _register, _rope, _unpaged, _vendor  # noqa: F401
-from npu_paged_ops.atb._override import override as override
-from npu_paged_ops.atb._override import restore as restore
+from npu_paged_ops.atb._override import override, restore
 from npu_paged_ops.atb._plain import npu_paged_decode, npu_paged_prefill, npu_rope
 
 _torch_npu = _vendor.load()
@@ -64,6 +63,8 @@ __all__ = [
     "npu_ring_mla",
     "npu_rope",
     "npu_self_attention_prefix_encoder",
+    "override",
+    "restore",
 ]
 
 for _name in ("npu_paged_prefill", "npu_paged_decode", "npu_rope"):
@@ -72,3 +73,5 @@ for _name in ("npu_paged_prefill", "npu_paged_decode", "npu_rope"):
 
 if os.environ.get("NPU_PAGED_OPS_OVERRIDE") == "1":
     override()
+
+del os, torch  # they would look public

@@ -1,4 +1,4 @@
-"""Attention over a context whose pages are spread across processes."""
+"""Joins the partial attention results of all ranks."""
 
 import math
 
@@ -8,8 +8,6 @@ from torch import Tensor
 
 from npu_paged_ops.ops import _arguments, _checks
 from npu_paged_ops.ops.merge import merge_attention
-
-__all__ = ["merge_across_ranks"]
 
 
 def merge_across_ranks(

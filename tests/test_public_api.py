@@ -1,0 +1,75 @@
+"""All that looks public is frozen at release, so it is listed here. test_texts.py has the signatures."""
+
+import pkgutil
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import npu_paged_ops
+from npu_paged_ops import atb, distributed, testing
+from npu_paged_ops.__main__ import main
+
+NAMES = {
+    npu_paged_ops: {
+        "merge_attention", "mla_decode", "paged_cache_load", "paged_cache_store", "paged_decode", "paged_prefill",
+        "rope", "rope_and_store", "use_backend",
+    },
+    atb: {
+        "_npu_flash_attention", "_npu_flash_attention_prefix_v2", "_npu_flash_attention_qlens",
+        "_npu_multi_head_latent_attention_get_workspace", "_npu_paged_attention", "_npu_paged_attention_get_workspace",
+        "_npu_paged_attention_mla", "_npu_paged_attention_quant", "_npu_paged_attention_splitfuse",
+        "_npu_paged_attention_splitfuse_v2", "_npu_paged_attention_v2", "_npu_paged_attention_v2_get_workspace",
+        "_npu_reshape_and_cache", "_npu_reshape_and_cache_siso", "_npu_rotary_embedding",
+        "npu_multi_head_latent_attention", "npu_paged_cache_load", "npu_paged_decode", "npu_paged_prefill",
+        "npu_ring_mla", "npu_rope", "npu_self_attention_prefix_encoder", "override", "restore",
+    },
+    distributed: {"merge_across_ranks"},
+    testing: {"SupportedDevices", "hostile_cache"},
+}  # fmt: skip
+PRIVATE_FOLDERS = {"backends", "ops"}  # despite their names
+SUBMODULES = {npu_paged_ops: {"atb", "distributed", "testing", *PRIVATE_FOLDERS}}
+VARIABLES = {"NPU_PAGED_OPS_CHECK", "NPU_PAGED_OPS_OVERRIDE"}
+FLAGS = {"check": {"--device"}, "run": {"--device", "-m"}}
+
+each_module = pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)
+
+
+def looking_public(names):
+    """The vendor's names count, underscore and all."""
+    return {name for name in names if not name.startswith("_") or name.startswith("_npu_")}
+
+
+@each_module
+def test_a_module_shows_its_api_and_nothing_else(module):
+    assert sorted(module.__all__) == sorted(NAMES[module])
+    assert looking_public(dir(module)) == NAMES[module] | SUBMODULES.get(module, set())
+
+
+@each_module
+def test_no_other_file_looks_public(module):
+    files = [found.name for found in pkgutil.iter_modules(module.__path__)]
+    assert looking_public(files) == SUBMODULES.get(module, set())
+
+
+@pytest.mark.parametrize("name", sorted(PRIVATE_FOLDERS))
+def test_a_private_folder_says_so(name):
+    assert getattr(npu_paged_ops, name).__doc__.startswith("Private.")
+
+
+def test_environment_variables():
+    source = "".join(path.read_text("utf-8") for path in Path(npu_paged_ops.__file__).parent.rglob("*.py"))
+    assert set(re.findall(r"\bNPU_PAGED_OPS_\w+", source)) == VARIABLES
+
+
+def test_commands_and_flags(monkeypatch, capsys):
+    def listed(pattern, *command):
+        monkeypatch.setattr(sys, "argv", ["npu_paged_ops", *command, "--help"])
+        with pytest.raises(SystemExit, match="0"):
+            main()
+        return set(re.findall(pattern, capsys.readouterr().out, re.MULTILINE))
+
+    monkeypatch.setenv("PYTHON_COLORS", "0")
+    commands = listed(r"^    (\w+)")
+    assert {name: listed(r"^  (-[\w-]+)", name) - {"-h"} for name in commands} == FLAGS
