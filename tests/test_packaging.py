@@ -1,0 +1,58 @@
+"""What the sdist holds, and the wheel that is built from it. Nothing is downloaded."""
+
+import email
+import shutil
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import npu_paged_ops
+from tests.atb.common import assert_succeeded, python
+
+pytest.importorskip("setuptools", minversion="77")
+
+ROOT = Path(__file__).parents[1]
+NAME = f"npu_paged_ops-{npu_paged_ops.__version__}"
+LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*.so", "build", "dist")
+
+
+def build(kind, source, folder):
+    script = f"from setuptools import build_meta; build_meta.build_{kind}({str(folder)!r})"
+    assert_succeeded(python("-c", script, cwd=source, ASCEND_HOME_PATH=""))
+
+
+def files(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a copy of the checkout, and the unpacked sdist."""
+    folder = tmp_path_factory.mktemp("packaging")
+    shutil.copytree(ROOT, folder / "checkout", ignore=LITTER)
+    build("sdist", folder / "checkout", folder)
+    with tarfile.open(folder / f"{NAME}.tar.gz") as sdist:
+        sdist.extraction_filter = getattr(tarfile, "data_filter", None)
+        sdist.extractall(folder)
+    return folder
+
+
+def test_the_sdist_has_all_that_the_ascend_build_reads(folder):
+    assert {"setup.py", "pyproject.toml", "LICENSE", "op_plugin/CMakeLists.txt"} <= files(folder / NAME)
+    for sources in ("op_plugin", "kernels_ascendc"):
+        assert files(folder / NAME / sources) == files(folder / "checkout" / sources)
+
+
+def test_the_wheel_has_the_whole_package_and_nothing_else(folder):
+    build("wheel", folder / NAME, folder)
+    with zipfile.ZipFile(folder / f"{NAME}-py3-none-any.whl") as wheel:
+        shipped = {name for name in wheel.namelist() if not name.startswith(f"{NAME}.dist-info/")}
+        metadata = email.message_from_bytes(wheel.read(f"{NAME}.dist-info/METADATA"))
+        licence = wheel.read(f"{NAME}.dist-info/licenses/LICENSE").decode()
+    assert shipped == {f"npu_paged_ops/{name}" for name in files(folder / "checkout/python/npu_paged_ops")}
+    assert "npu_paged_ops/py.typed" in shipped
+    assert metadata["License-Expression"] == "Apache-2.0" and "Version 2.0, January 2004" in licence
+    required = [line.partition(">")[0] for line in metadata.get_all("Requires-Dist") if "extra ==" not in line]
+    assert sorted(required) == ["numpy", "torch"]
