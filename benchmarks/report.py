@@ -1,0 +1,255 @@
+"""Rewrites the docs' measured figures and the chart from benchmarks/results/: `python -m benchmarks.report`.
+
+A page holds each part between `<!-- report: NAME -->` and `<!-- end -->`.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from benchmarks import chart, problems
+from benchmarks.rows import ROWS
+
+ROOT = Path(__file__).resolve().parents[1]
+_PAGES = ("README.md", "docs/benchmarks.md", "docs/engine.md")
+_PART = re.compile(r"<!-- report: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+
+Record = dict[str, Any]  # one line of a results file: a row at one page size
+Columns = dict[str, Callable[[Record], str]]
+
+
+def _read(path: Path) -> list[Record]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def _by(key: Callable[[Record], str], records: Iterable[Record]) -> dict[str, list[Record]]:
+    groups: dict[str, list[Record]] = {}
+    for r in records:
+        groups.setdefault(key(r), []).append(r)
+    return groups
+
+
+def _rows(records: Iterable[Record]) -> dict[str, list[Record]]:
+    return _by(lambda r: r["row"], records)
+
+
+def _variants(records: list[Record], suffix: str, plain: list[Record] | None = None) -> list[Record]:
+    """Rows whose name ends in `suffix`, a pattern. Each gets as "plain" the record that it is to be compared with."""
+    known = {(r["row"], r["page"]): r for r in plain or records}
+    matches = ((r, re.fullmatch(f"(.+?){suffix}", r["row"])) for r in records)
+    return [r | {"plain": known[match[1], r["page"]]} for r, match in matches if match]
+
+
+def _ours(r: Record) -> float:
+    return r["us"]["ours"]
+
+
+def _peers(times: dict[str, float]) -> dict[str, float]:
+    """Each peer at its best setting, which is what follows the comma in its name."""
+    slowest_first = sorted(times.items(), key=lambda item: -item[1])
+    return {name.partition(",")[0]: us for name, us in slowest_first if not name.startswith("ours")}
+
+
+def _best(r: Record) -> tuple[str, float]:
+    return min(_peers(r["us"]).items(), key=lambda item: item[1])
+
+
+def _ratio(r: Record) -> float:
+    return _best(r)[1] / _ours(r)
+
+
+def _markdown(headings: Iterable[str], lines: Iterable[Iterable[str]]) -> str:
+    head, *body = (f"| {' | '.join(cells)} |" for cells in (headings, *lines))
+    return "\n".join([head, "|---" * (head.count("|") - 1) + "|", *body])
+
+
+def _table(records: Iterable[Record], columns: Columns) -> str:
+    """A line for each row. A cell has a figure for each page size, or just one if they agree."""
+
+    def cell(texts: list[str]) -> str:
+        return texts[0] if len(set(texts)) == 1 else " / ".join(texts)
+
+    columns = {"Row": lambda r: r["row"], "Work": lambda r: r["work"], **columns}
+    return _markdown(columns, ([cell(list(map(f, row))) for f in columns.values()] for row in _rows(records).values()))
+
+
+def _machine(r: Record) -> str:
+    return f"{r['device']}, torch {r['versions']['torch']}, Triton {r['versions']['triton']}"
+
+
+def _groups(records: list[Record]) -> dict[str, list[Record]]:
+    """The rows that have peers, by heading."""
+    headings = {"decode": "Decode", "prefill": "Prefill", "o": "Prefill options", "mla": "MLA", "": "Cache and RoPE"}
+    groups = _by(
+        lambda r: headings.get("o" if r["row"].startswith("o") else r["kind"], headings[""]),
+        (r for r in records if _peers(r["us"])),
+    )
+    return {heading: groups[heading] for heading in headings.values()}
+
+
+def _headline(groups: dict[str, list[Record]]) -> str:
+    lines = []
+    for heading, records in groups.items():
+        ratios = list(map(_ratio, records))
+        best, worst = (f"{_ratio(r):.2f}x ({r['row']})" for r in (max(records, key=_ratio), min(records, key=_ratio)))
+        slower = f"{sum(ratio < 1 for ratio in ratios)} of {len(ratios)}"
+        lines.append([heading, f"**{geometric_mean(ratios):.2f}x**", best, worst, slower])
+    return _markdown(["Work", "Geometric mean", "Best", "Worst", "Cases where we are slower"], lines)
+
+
+def _setup(records: list[Record]) -> str:
+    plain = [r for r in records if "-" not in r["row"]]
+    absent: dict[str, list[str]] = {}
+    for of_a_kind in _by(lambda r: r["kind"], plain).values():
+        timed = {name: {peer for r in row for peer in _peers(r["us"])} for name, row in _rows(of_a_kind).items()}
+        for name, peers in timed.items():
+            for peer in sorted(set().union(*timed.values()) - peers):
+                absent.setdefault(peer, []).append(name)
+    rates = "{read_gb_s} GB/s read, {copy_gb_s} GB/s copied, {matmul_tflop_s} TFLOP/s".format(**plain[0]["ceilings"])
+    lines = [
+        ["Machine", f"{_machine(plain[0])}, FlashInfer {plain[0]['versions']['flashinfer-python']}"],
+        ["Rates behind the ceiling", rates],
+        *([f"Rows without {peer}", ", ".join(names)] for peer, names in absent.items()),
+    ]
+    return _markdown(["This run", ""], lines)
+
+
+def _against_peers(records: list[Record], flops: bool = False) -> str:
+    columns: Columns = {
+        "Ours, us": lambda r: f"{_ours(r):.1f}",
+        "Best peer, us": lambda r: f"{_best(r)[1]:.1f}",
+        "Which": lambda r: _best(r)[0].removeprefix("FlashInfer "),
+        "Ratio": lambda r: f"**{_ratio(r):.2f}**",
+        "Of the ceiling": lambda r: f"{r['least_us'] / _ours(r):.0%}",
+    }
+    if flops:
+        columns["TFLOP/s"] = lambda r: f"{problems.build(ROWS[r['row']], r['page'], 'cpu').flops / _ours(r) / 1e6:.0f}"
+    return _table(records, columns)
+
+
+def _against_plain(records: list[Record], before: str, after: str) -> str:
+    columns: Columns = {
+        f"{before}, us": lambda r: f"{_ours(r['plain']):.1f}",
+        f"{after}, us": lambda r: f"{_ours(r):.1f}",
+        "Times as long": lambda r: f"{_ours(r) / _ours(r['plain']):.2f}",
+    }
+    return _table(records, columns)
+
+
+def _portable(records: list[Record]) -> str:
+    if not records:
+        return ""
+    columns: Columns = {
+        "Portable kernel, us": lambda r: f"{_ours(r):.1f}",
+        "Hopper kernel, us": lambda r: f"{_ours(r['plain']):.1f}",
+        "Best peer, us": lambda r: f"{_best(r['plain'])[1]:.1f}",
+        "Ratio, portable": lambda r: f"**{_best(r['plain'])[1] / _ours(r):.2f}**",
+    }
+    words = "Other GPUs, and calls that the Hopper kernel does not take, get the portable kernel. On the same H100:"
+    return f"## The portable prefill kernel\n\n{words}\n\n{_table(records, columns)}"
+
+
+def _scale(records: list[Record]) -> str:
+    def scratch_growth(r: Record) -> str:
+        before, after = r["plain"]["scratch_bytes"], r["scratch_bytes"]
+        return f"{after / before:.2f}x" if before else "from none" if after else "none"
+
+    sizes: Columns = {
+        "Time, ms": lambda r: f"{_ours(r) / 1e3:.3f}",
+        "Scratch, MB": lambda r: f"{r['scratch_bytes'] / 1e6:.2f}",
+    }
+    growth: Columns = {
+        "Work grows": lambda r: f"{r['growth']:.2f}x",
+        "Time grows": lambda r: f"{_ours(r) / _ours(r['plain']):.2f}x",
+        "Scratch grows": scratch_growth,
+    }
+    parts = []
+    if larger := _variants(records, r"-x\d+"):
+        parts += ["Larger rows, each against the row that it is named after:", _table(larger, sizes | growth)]
+    if extreme := [r for r in records if re.fullmatch(r"s\d+", r["row"])]:
+        parts += ["Extreme sizes:", _table(extreme, sizes)]
+    return "\n\n".join(["## Scale", *parts]) if parts else ""
+
+
+def _host(records: list[Record]) -> str:
+    firsts = [row[0] for row in _rows(r for r in records if "host_us" in r and "-" not in r["row"]).values()]
+    times = {r["row"]: {"Ours": r["host_us"]["ours"], **dict(sorted(_peers(r["host_us"]).items()))} for r in firsts}
+    names = list(dict.fromkeys(name for row in times.values() for name in row))
+    lines = ([row, *(f"{us[name]:.0f}" if name in us else "" for name in names)] for row, us in times.items())
+    return _markdown(["Row", *names], lines)
+
+
+def _atb(records: list[Record]) -> str:
+    columns: Columns = {"Times as long": lambda r: f"{r['us']['ours, atb'] / _ours(r):.2f}"}
+    return _table((r for r in records if "ours, atb" in r["us"]), columns)
+
+
+def _cpu(records: list[Record]) -> str:
+    columns: Columns = {
+        "Operator": lambda r: r["kind"],
+        "Reference, ms": lambda r: f"{_ours(r) / 1e3:.0f}",
+        "Gather + SDPA, ms": lambda r: f"{_best(r)[1] / 1e3:.0f}",
+    }
+    return f"On {records[0]['device']}, with torch {records[0]['versions']['torch']}:\n\n{_table(records, columns)}"
+
+
+def _engine(records: list[Record]) -> str:
+    names = {"transformers": "`transformers`", "engine": "The engine", "engine, fp8 cache": "With `--kv-dtype fp8`"}
+    speeds = {(r["batch"], r["contender"]): f"{r['tokens_per_second']:,.0f}" for r in records}
+    lines = ([str(batch), *(speeds[batch, name] for name in names)] for batch in sorted({r["batch"] for r in records}))
+    where = f"{_machine(records[0])}, transformers {records[0]['versions']['transformers']}"
+    return f"Tokens per second on {where}:\n\n{_markdown(['Batch', *names.values()], lines)}"
+
+
+def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
+    """What each page, and the chart, should hold."""
+    peers, newer = _read(results / "h100-peers.jsonl"), _read(results / "h100-triton-3.9.jsonl")
+    options, scale = (
+        _read(p) if p.exists() else [] for p in (results / f"h100-{x}.jsonl" for x in ("options", "scale"))
+    )
+    groups = _groups(peers)
+    parts = {
+        "headline": _headline(groups),
+        "setup": _setup(peers),
+        "decode": _against_peers(groups["Decode"]),
+        "prefill": _against_peers(groups["Prefill"], flops=True),
+        "prefill_options": _against_peers(groups["Prefill options"], flops=True),
+        "mla": _against_peers(groups["MLA"], flops=True),
+        "cache": _against_peers(groups["Cache and RoPE"]),
+        "options": _against_plain(
+            _variants(peers, "-(fp8|inv)") or _variants(options, "-(fp8|inv)"), "Without", "With"
+        ),
+        "portable": _portable(_variants(peers, "-portable")),
+        "scale": _scale(scale),
+        "atb": _atb(peers),
+        "triton": _against_plain(
+            _variants(newer, "", peers), *(f"Triton {x[0]['versions']['triton']}" for x in (peers, newer))
+        ),
+        "host": _host(peers),
+        "cpu": _cpu(_read(results / "cpu.jsonl")),
+        "engine": _engine(_read(results / "h100-engine.jsonl")),
+    }
+
+    def fill(match: re.Match[str]) -> str:
+        return "\n\n".join(filter(None, [f"<!-- report: {match[1]} -->", parts.pop(match[1]), "<!-- end -->"]))
+
+    files = {ROOT / page: _PART.sub(fill, (ROOT / page).read_text()) for page in _PAGES}
+    if parts:
+        raise ValueError(f"no page has markers for {list(parts)}")
+    files[ROOT / "docs/speed.svg"] = chart.draw(
+        f"Our speed over the fastest peer's, on an {peers[0]['device']}",
+        "Above 1x (blue) we are faster, and below it (orange) slower. One bar for each page size. Logarithmic axis.",
+        {
+            heading: {name: list(map(_ratio, row)) for name, row in _rows(records).items()}
+            for heading, records in groups.items()
+        },
+    )
+    return files
+
+
+if __name__ == "__main__":
+    for path, text in render().items():
+        path.write_text(text)
