@@ -102,6 +102,7 @@ def test_float8_store_and_decode_compile(backend):
 
 
 @pytest.mark.parametrize("cumsum", [False, True])
+@torch._dynamo.config.patch(capture_scalar_outputs=torch.__version__ < "2.10")  # later, fullgraph implies it
 def test_allocating_load_compiles(backend, cumsum):
     paged = list(valid_call("paged_cache_load").values())[:4]
     compiled = torch.compile(npu_paged_ops.paged_cache_load, backend="aot_eager", fullgraph=True)

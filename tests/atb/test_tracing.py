@@ -86,6 +86,7 @@ def test_the_fake_kernel_describes_the_real_result(overload):
 
 
 @pytest.mark.parametrize("overload", COMPILABLE)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=torch.__version__ < "2.10")  # later, fullgraph implies it
 def test_a_compiled_call_equals_an_eager_one(overload):
     operator, eager = operator_of(overload), sample(overload)
     traced = tree_map_only(torch.Tensor, torch.clone, eager)
