@@ -1,4 +1,7 @@
-"""Ids, slots, positions and lengths out of range: the CPU raises, and device kernels contain the damage."""
+"""Ids, slots, positions and lengths out of range: the CPU raises, and device kernels contain the damage.
+
+These are the cases that every run must have. tests/properties draws others.
+"""
 
 import re
 
@@ -8,7 +11,7 @@ import torch
 from tests import oracle
 from tests.backend import never
 from tests.calls import OPERATORS, assert_right, assert_unchanged, snapshot, tensors_of, valid_call
-from tests.cases import D, Guarded, attend, expected_of, ints, offsets
+from tests.cases import D, Guarded, attend, expected_of, ints
 
 ATTENTION = ["paged_decode", "paged_prefill", "mla_decode"]
 READERS = [*ATTENTION, "paged_cache_load"]
@@ -161,15 +164,28 @@ def test_attention_reads_no_further_than_the_bias(backend):
 
 @on_devices
 @pytest.mark.parametrize("operator", ATTENTION[1:])
-@pytest.mark.parametrize("last", [13, 2**31 - 1, 0, -5])
-def test_attention_with_a_bad_query_offset_keeps_earlier_sequences_right(backend, operator, last):
+@pytest.mark.parametrize(("entry", "value"), [(0, -1), (1, 2**31 - 1), (2, -(2**31)), (3, 13), (3, -5)])
+def test_a_bad_query_offset_spoils_only_the_sequences_beside_it(backend, operator, entry, value):
     case = full_rows(operator)
-    expected, rows = expected_without_out(case), int(case["cu_seqlens_q"][2])
-    case["cu_seqlens_q"][3] = last
+    expected, bounds = expected_without_out(case), [0, *case["cu_seqlens_q"].tolist(), 12]
+    case["cu_seqlens_q"][entry] = value
     out, _ = attend_guarded(backend, case)
     assert not out.isnan().any()
-    if last > 0:  # below the offset before it, it also calls the earlier sequences' rows padding
-        oracle.assert_attention(out[:rows], oracle.Attention(*[x[:rows] for x in expected]))
+    rows = [*range(bounds[entry]), *range(bounds[entry + 2], 12)]
+    oracle.assert_attention(out[rows], oracle.Attention(*[x[rows] for x in expected]))
+
+
+@on_devices
+@pytest.mark.parametrize(("entry", "value"), [(0, -1), (1, 2**31 - 1), (2, -(2**31)), (3, 193)])
+def test_a_bad_load_offset_spoils_only_the_sequences_beside_it(backend, entry, value):
+    case = full_rows("paged_cache_load")
+    expected, bounds = oracle.paged_cache_load(*list(case.values())[:4]), [0, 0, 37, 40, 59, 59]
+    case.update(context_lens=ints(bounds[1:-1]), cumsum=True)
+    case["context_lens"][entry] = value
+    rows = [*range(bounds[entry]), *range(bounds[entry + 2], 59)]
+    for loaded, right in zip(run_guarded(backend.paged_cache_load, case), expected, strict=True):
+        oracle.assert_same_bits(loaded[rows], right[rows])
+        assert not loaded.isnan().any()
 
 
 @on_devices
@@ -191,11 +207,10 @@ def test_load_writes_zeros_for_bad_ids(backend, bad, dtype):
         {"context_lens": ints([37, 3, 2**31 - 1])},
         {"context_lens": ints([37, 3, -7])},
         {"context_lens": ints([37, 3, 64])},
-        {"context_lens": offsets([37, 3, 10**9]), "cumsum": True},
         {"seq_starts": ints([0, 0, -20])},
         {"seq_starts": ints([0, 0, 2**31 - 1])},
     ],
-    ids=["huge", "negative", "outputs-too-short", "huge-offset", "negative-start", "huge-start"],
+    ids=["huge", "negative", "outputs-too-short", "negative-start", "huge-start"],
 )
 def test_load_with_a_bad_last_sequence_keeps_the_others_right(backend, change):
     case = full_rows("paged_cache_load")

@@ -25,7 +25,7 @@ class Limits(NamedTuple):
 LIMITS = {
     "reference": Limits(300_000, 3000, 1500, 150_000),
     "interpreter": Limits(40_000, 600, 100, 10_000),
-    "cuda": Limits(1_500_000, 20_000, 6000, 1_000_000),
+    "cuda": Limits(2_500_000, 20_000, 6000, 2_000_000),
     "ascend": Limits(500_000, 3000, 1500, 200_000),
 }
 _TILE_EDGES = [size + step for size in (16, 64, 128, 512, 1024) for step in (-1, 0, 1)]
@@ -42,7 +42,8 @@ class Batch:
 
     def __init__(self, draw, model, limits, outputs=False):
         self.draw, self.m, self.limits, self.outputs = draw, model, limits, outputs
-        self.least = 0 if all(model.aligned.values()) else 1  # an empty tensor is always aligned
+        # The fewest sequences or tokens. An empty tensor is always aligned, so only an aligned model may have one.
+        self.least = self.pick([1, 1, 1, 0]) if all(model.aligned.values()) else 1
 
     def pick(self, options):
         return self.draw(st.sampled_from(options))
@@ -61,7 +62,7 @@ class Batch:
         m, limits = self.m, self.limits
         tokens = min(limits.keys // m.kv_heads, limits.elements // (m.kv_heads * (m.d + m.dv)))
         room = max(min(tokens // m.page, limits.rows // m.heads), 3)
-        count = min(max(self.pick([1, 2, 3, 3, 4, 4, 5, 5, 6, 7, 0]), self.least), room)
+        count = min(self.pick([2, 3, 3, 4, 4, 5, 6, 7, 1, self.least]), room)
         copies = min(self.pick([1, 1, 1, 1, 1, 5, 45]), room // max(count, 1))
         left, lengths = tokens // copies, []
         for _ in range(count):
