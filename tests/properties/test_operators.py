@@ -1,7 +1,7 @@
 """Every operator on drawn calls: valid ones, and ones with wild indices.
 
 NPU_PAGED_OPS_EXAMPLES=2000 runs that many valid calls on each backend, and about half as many wild ones, without
-shrinking. A test item is ten calls. On a GPU they share one model, so that they share its compiled kernels.
+shrinking. On a GPU the calls of a test item share one model, and so its compiled kernels.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+from tests.backend import never
 from tests.calls import snapshot
 from tests.properties import models
 from tests.properties.batches import LIMITS, Batch
@@ -25,18 +26,17 @@ SHARES = {
     "paged_prefill": 6, "paged_cache_load": 2, "paged_decode": 4, "paged_cache_store": 2, "mla_decode": 2, "rope": 1,
     "rope_and_store": 2, "merge_attention": 1,
 }  # fmt: skip
-# Calls in an item. Past ten, Hypothesis would spend them on variations of those before.
-FULL = {"valid": 10, "wild": 5}
-QUICK = {"interpreter": {"valid": 1, "wild": 1}}
-ROUNDS = max(-(-ASKED // (FULL["valid"] * sum(SHARES.values()))), 1)
+CALLS = {"valid": 10, "wild": 5}  # in an item; past ten, Hypothesis would spend them on variations of those before
+ROUNDS = max(-(-ASKED // (CALLS["valid"] * sum(SHARES.values()))), 1)
 
-# A model's two items are neighbours, so that one worker is likely to get both.
+# A model's two items are neighbours, so that one worker is likely to get both. The interpreter takes a second a call,
+# so by default it gets every other model, and one call an item.
 ITEMS = [
-    (operator, turn * share + i, kind)
+    pytest.param(operator, turn * share + i, kind, marks=[never("interpreter")] if i % 2 and not ASKED else [])
     for turn in range(ROUNDS)
     for operator, share in SHARES.items()
     for i in range(share)
-    for kind in FULL
+    for kind in CALLS
     if (operator, kind) != ("merge_attention", "wild")
 ]
 
@@ -76,7 +76,7 @@ def test_drawn_calls(backend, operator, number, kind, request):
 
     @hypothesis.seed(f"{operator} {number} {kind}")
     @hypothesis.settings(
-        max_examples=(FULL if ASKED else QUICK.get(backend.name, FULL))[kind],
+        max_examples=1 if backend.slow and not ASKED else CALLS[kind],
         phases=[hypothesis.Phase.generate] + [hypothesis.Phase.shrink] * shrinks,
         database=None,
         deadline=None,
