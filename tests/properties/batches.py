@@ -208,11 +208,13 @@ class Batch:
             slots[torch.rand(tokens) < self.pick([0.0, 0.2])] = skipped
         return self._index("slot_mapping", slots)
 
-    def _store(self, tokens, **rows):
-        m = self.m
+    def _store(self, tokens, query=None):
+        """Rows that are only copied hold any bits."""
+        m, rows = self.m, {} if query is None else {"query": query}
         for name, size, cache_dtype in zip(("key", "value"), (m.d, m.dv), m.cache_dtypes, strict=True):
-            copied = cache_dtype == m.dtype and f"{name[0]}_scale" not in m.extras and (name == "value" or not rows)
-            rows = rows | {name: (random_bits if copied else randn)(tokens, m.kv_heads, size, dtype=m.dtype)}
+            rotated = name == "key" and query is not None
+            copied = cache_dtype == m.dtype and f"{name[0]}_scale" not in m.extras and not rotated
+            rows[name] = (random_bits if copied else randn)(tokens, m.kv_heads, size, dtype=m.dtype)
         if m.fused and m.d == m.dv:
             case = dict(zip(rows, self._fused("key", list(rows.values()), 1), strict=True))
         else:

@@ -41,7 +41,8 @@ def _common(r, backend, usual=False):
         ],
         cache_joint=r.choice([None, None, 1, 2, 3]),  # the axis on which K and V share a pool, if they can
         fused=r.random() < 0.4,  # the rows that one projection gives share a pool
-        options={},
+        options={},  # arguments, as they are passed
+        extras={},  # arguments that each batch makes for itself, and of what kind
     )
 
 
@@ -100,7 +101,6 @@ def mla_decode(r, backend):
     m.d, m.dv = (512, 64) if usual else r.choice(narrow + wide)  # the latent and the rope
     m.cache_joint = r.choice([None, 3])
     m.options = _some(r, 0.7, return_lse=True) | _some(r, 0 if usual else 0.3, batch_invariant=True)
-    m.extras = {}
     return m
 
 
