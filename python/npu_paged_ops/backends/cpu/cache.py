@@ -33,10 +33,10 @@ def _bits_if_unsigned(table: Tensor) -> Tensor:
 
 def paged_cache_store(call: StoreCall) -> None:
     slots = call.slot_mapping.long()
-    kept = slots >= 0
-    _write(call.key[kept], call.key_cache, slots[kept], call.k_scale, call.k_scale_number)
+    kept = (slots >= 0).nonzero()[:, 0]
+    _write(call.key.index_select(0, kept), call.key_cache, slots[kept], call.k_scale, call.k_scale_number)
     if call.value is not None and call.value_cache is not None:
-        _write(call.value[kept], call.value_cache, slots[kept], call.v_scale, call.v_scale_number)
+        _write(call.value.index_select(0, kept), call.value_cache, slots[kept], call.v_scale, call.v_scale_number)
 
 
 def _write(rows: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None, number: float | None) -> None:
