@@ -16,6 +16,12 @@ OPERATORS = [
     "rope",
     "rope_and_store",
 ]
+WRITTEN = {
+    "paged_cache_load": ["key", "value"],
+    "paged_cache_store": ["key_cache", "value_cache"],
+    "rope_and_store": ["query", "key_cache", "value_cache"],
+    **{operator: ["out"] for operator in ("paged_decode", "paged_prefill", "mla_decode", "rope")},
+}
 
 
 def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d=D):
@@ -69,6 +75,19 @@ def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d
             return {"x": rows(batch, 4), "out": rows(batch, 4)} | rotation()
         case "rope_and_store":
             return {"query": rows(batch, 4)} | rotation() | store()
+
+
+def full_call(operator):
+    """With every optional tensor."""
+    case = valid_call(operator)
+    if operator in ("paged_decode", "paged_prefill"):
+        case.update(sinks=torch.zeros(4), alibi_slopes=torch.zeros(4), bias=torch.zeros(len(case["query"]), 4, 64))
+        case.update(value_block_table=case["block_table"].clone())
+    if operator in ("paged_decode", "paged_prefill", "paged_cache_store", "rope_and_store"):
+        case.update(k_scale=torch.ones(2), v_scale=torch.ones(2))
+    if operator == "paged_cache_load":
+        case.update(seq_starts=ints([0, 0, 0]))
+    return case
 
 
 def tensors_of(case):

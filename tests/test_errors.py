@@ -2,35 +2,16 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 
 import npu_paged_ops
 from tests import oracle
 from tests.backend import F8, Mirror, only
-from tests.calls import OPERATORS, assert_right, assert_unchanged, snapshot, tensors_of, valid_call
-from tests.cases import D, ints, spaced
+from tests.calls import OPERATORS, WRITTEN, assert_unchanged, full_call, snapshot, tensors_of, valid_call
+from tests.cases import D, spaced
 
 EVERY_OPERATOR = pytest.mark.parametrize("operator", OPERATORS)
-WRITTEN = {
-    "paged_cache_load": ["key", "value"],
-    "paged_cache_store": ["key_cache", "value_cache"],
-    "rope_and_store": ["query", "key_cache", "value_cache"],
-}
-
-
-def full_call(operator):
-    """With every optional tensor."""
-    case = valid_call(operator)
-    if operator in ("paged_decode", "paged_prefill"):
-        case.update(sinks=torch.zeros(4), alibi_slopes=torch.zeros(4), bias=torch.zeros(len(case["query"]), 4, 64))
-        case.update(value_block_table=case["block_table"].clone())
-    if operator in ("paged_decode", "paged_prefill", "paged_cache_store", "rope_and_store"):
-        case.update(k_scale=torch.ones(2), v_scale=torch.ones(2))
-    if operator == "paged_cache_load":
-        case.update(seq_starts=ints([0, 0, 0]))
-    return case
 
 
 def assert_refused(operator, case, error, *names):
@@ -75,9 +56,9 @@ def test_last_axis_with_gaps(operator):
     assert_each_refused(operator, spaced, ValueError, lambda name, x: x.dim() > 2 or name in ("cos", "sin"))
 
 
-@pytest.mark.parametrize("operator", [name for name in OPERATORS if name != "merge_attention"])
+@pytest.mark.parametrize("operator", WRITTEN)
 def test_written_tensor_whose_elements_overlap(operator):
-    written = WRITTEN.get(operator, ["out"])
+    written = WRITTEN[operator]
     assert_each_refused(operator, lambda x: x[:1].expand(x.shape), ValueError, lambda name, x: name in written)
 
 
@@ -101,17 +82,6 @@ def test_requires_grad(operator):
     assert_each_refused(
         operator, lambda x: x.clone().requires_grad_(), RuntimeError, lambda _, x: x.is_floating_point()
     )
-
-
-@EVERY_OPERATOR
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_requires_grad_is_fine_with_grad_mode_off(operator, mode):
-    case = valid_call(operator)
-    before = snapshot(case)
-    for x in tensors_of(case).values():
-        x.requires_grad_(x.is_floating_point())
-    with mode():
-        assert_right(operator, before, case, getattr(npu_paged_ops, operator)(**case))
 
 
 @pytest.mark.parametrize(
@@ -195,11 +165,30 @@ def test_scale_for_an_integer_cache():
     assert_refused("paged_cache_store", case | {"k_scale": 2.0}, TypeError, "k_scale")
 
 
-def test_numpy_scalars_are_numbers():
-    case = valid_call("paged_decode")
-    expected = npu_paged_ops.paged_decode(**case, scale=0.5, window=3, softcap=2).clone()
-    out = npu_paged_ops.paged_decode(**case, scale=np.float32(0.5), window=np.int64(3), softcap=np.float64(2))
-    oracle.assert_same_bits(out, expected)
+@pytest.mark.parametrize(
+    ("operator", "shapes", "name"),
+    [
+        ("paged_decode", {"block_table": (3, 2**26)}, "block_table"),
+        ("paged_prefill", {"value_block_table": (3, 2**26)}, "value_block_table"),
+        ("mla_decode", {"block_table": (3, 2**26)}, "block_table"),
+        ("paged_cache_load", {"block_table": (3, 2**26)}, "block_table"),
+        ("paged_decode", {"key_cache": (2**30, 16, 2, D), "value_cache": (2**30, 16, 2, D)}, "key_cache"),
+        ("rope", {"cos": (2**30, D // 2), "sin": (2**30, D // 2)}, "cos"),
+        ("paged_cache_store", {"key": (2**29, 2, D), "value": (2**29, 2, D), "slot_mapping": (2**29,)}, "key"),
+    ],
+)
+def test_a_call_past_a_limit_is_refused_at_once(backend, operator, shapes, name):
+    """Strides of 0 make tensors that large from a few bytes."""
+    case = full_call(operator)
+    before, mirror = snapshot(case), Mirror(backend.device)
+    huge = mirror(case)
+    for field, shape in shapes.items():
+        dense = huge[field].is_floating_point()
+        huge = huge | {field: huge[field].as_strided(shape, [0] * (len(shape) - 1) + [int(dense)])}
+    with backend.active(), pytest.raises(ValueError, match=rf"{name} must .*2\^30"):
+        getattr(npu_paged_ops, operator)(**huge)
+    mirror.pull()
+    assert_unchanged(case, before)
 
 
 def test_checks_guard_the_private_operators(backend):

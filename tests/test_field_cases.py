@@ -1,6 +1,6 @@
 """Faults that users of other paged kernels have met, each with its right value worked out by hand.
 
-Those about compilation, graphs, streams and devices are in test_compile.py and test_serving.py.
+Those about compilation, graphs, streams and devices are in test_compile.py, test_serving.py and test_streams.py.
 """
 
 import math

@@ -1,15 +1,11 @@
-"""What a server relies on: graph replay, no host sync, no late compilation, and streams, threads and devices."""
+"""What a server relies on: graph replay, no host sync and no late compilation."""
 
-import math
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import npu_paged_ops
-from tests import oracle
-from tests.backend import BF16, F8, F16, Mirror, only
+from tests.backend import BF16, F8, Mirror, only
 from tests.calls import OPERATORS, assert_right, snapshot, tensors_of, valid_call
 from tests.cases import D, attention_case, ints, nans
 
@@ -138,86 +134,3 @@ def test_first_call_compiles_all_that_later_batches_need(backend, operator, monk
         for lengths, query_lens in ([700], [700]), ([5000, 9], [1, 1]), ([5000, 300], [16, 300]):
             backend.paged_prefill(**attention_case(lengths, query_lens, dtype=BF16, d=48))
     assert not compilations
-
-
-def constant_decode(value, device):
-    cache = torch.full((512, 16, 1, 64), value, dtype=F16, device=device)
-    table = torch.arange(512, dtype=torch.int32, device=device)[None]
-    return torch.zeros(1, 1, 64, dtype=F16, device=device), cache, cache, table, ints([8192]).to(device)
-
-
-@only("cuda")
-@pytest.mark.parametrize("graphed", [False, True], ids=["eager", "graphs"])
-def test_streams_share_no_scratch(backend, graphed):
-    cases, streams = [constant_decode(value, "cuda") for value in (1, 2)], [torch.cuda.Stream() for _ in "ab"]
-    outs = torch.full((2, 100, 1, 1, 64), math.nan, dtype=F16, device="cuda")
-    npu_paged_ops.paged_decode(*cases[0])
-    graphs = [torch.cuda.CUDAGraph() for _ in streams] if graphed else []
-    for side, graph in enumerate(graphs):  # both are captured on one stream, and replayed on two
-        with torch.cuda.graph(graph):
-            for out in outs[side]:
-                npu_paged_ops.paged_decode(*cases[side], out=out)
-    torch.cuda.synchronize()
-    for stream in streams:
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(50_000_000)  # work queues up behind this, so that the streams then really overlap
-    for step in range(1 if graphed else 100):
-        for side, stream in enumerate(streams):
-            with torch.cuda.stream(stream):
-                if graphed:
-                    graphs[side].replay()
-                else:
-                    npu_paged_ops.paged_decode(*cases[side], out=outs[side, step])
-    torch.cuda.synchronize()
-    assert (outs[0] == 1).all() and (outs[1] == 2).all()
-
-
-@only("cuda")
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_launch_follows_the_current_stream(backend, operator):
-    """The inputs become right only late on a side stream. A launch on any other stream would run before that."""
-    case = valid_call(operator)
-    before, mirror, function = snapshot(case), Mirror("cuda"), getattr(npu_paged_ops, operator)
-    on_device = mirror(case)
-    right = snapshot(on_device)
-    for x in tensors_of(on_device).values():
-        x.zero_()
-    function(**on_device)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)
-        for name, x in tensors_of(on_device).items():
-            x.copy_(right[name])
-        result = function(**on_device)
-    torch.cuda.synchronize()
-    mirror.pull()
-    assert_right(operator, before, case, mirror.on_host(result))
-
-
-@only("reference", "cuda", "ascend")
-def test_threads_share_no_scratch(backend):
-    cases = [constant_decode(value, backend.device) for value in (1, 2, 3, 4)]
-    start = threading.Barrier(len(cases), timeout=60)
-
-    def serve(case):
-        start.wait()
-        return torch.cat([npu_paged_ops.paged_decode(*case) for _ in range(25)]).cpu()
-
-    with ThreadPoolExecutor(len(cases)) as pool:
-        for value, outs in enumerate(pool.map(serve, cases), 1):
-            oracle.assert_same_bits(outs, torch.full_like(outs, value))
-
-
-@only("cuda", "ascend")
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_launch_follows_the_tensors_device(backend, operator):
-    devices = torch.get_device_module(backend.device)
-    if devices.device_count() < 2:
-        pytest.skip("needs two devices")
-    case = valid_call(operator)
-    before, mirror = snapshot(case), Mirror(f"{backend.device}:1")
-    with devices.device(0):
-        result = getattr(npu_paged_ops, operator)(**mirror(case))
-        assert devices.current_device() == 0
-    mirror.pull()
-    assert_right(operator, before, case, mirror.on_host(result))

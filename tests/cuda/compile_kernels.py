@@ -46,15 +46,15 @@ def mla(heads=16, dtype=BF16, **options):
 
 def elementwise(cache, **scales):
     x, kv, table = torch.empty(2, 8, 128, dtype=BF16), torch.empty(2, 2, 128, dtype=BF16), torch.empty(8, 48)
-    pages = torch.empty(4, 16, 2, 128, dtype=cache)
-    ops.paged_cache_store(kv, kv, pages, pages, indices(2), **scales)
-    ops.rope_and_store(x, kv, kv, indices(2), table, table, pages, pages, indices(2), style="gptj", **scales)
+    caches = torch.empty(2, 4, 16, 2, 128, dtype=cache)
+    ops.paged_cache_store(kv, kv, *caches, indices(2), **scales)
+    ops.rope_and_store(x, kv, kv, indices(2), table, table, *caches, indices(2), style="gptj", **scales)
 
 
 def copies(dtype):
-    pages, rows = torch.empty(4, 16, 2, 128, dtype=dtype), torch.empty(2, 2, 128, dtype=dtype)
-    ops.paged_cache_load(pages, pages, indices(2, 4), indices(2), seq_starts=indices(2), key=rows, value=rows)
-    ops.paged_cache_store(rows, rows, pages, pages, indices(2))
+    caches, (key, value) = torch.empty(2, 4, 16, 2, 128, dtype=dtype), torch.empty(2, 2, 2, 128, dtype=dtype)
+    ops.paged_cache_load(*caches, indices(2, 4), indices(2), seq_starts=indices(2), key=key, value=value)
+    ops.paged_cache_store(key, value, *caches, indices(2))
 
 
 def rope_and_merge():

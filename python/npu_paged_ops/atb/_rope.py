@@ -5,7 +5,7 @@ from torch import Tensor
 
 from npu_paged_ops.atb import _layouts
 from npu_paged_ops.atb._table import adapter
-from npu_paged_ops.ops import _checks
+from npu_paged_ops.ops import _checks, _overlap
 from npu_paged_ops.ops.rope import rope
 
 
@@ -29,7 +29,11 @@ def rotary_embedding(
     _checks.same_device({"query": query, "key": key})
     _checks.same_dtype("key", key, "query", query)
     query_heads, key_heads = _heads("query", query, len(positions), width), _heads("key", key, len(positions), width)
-    for heads in _joined(query_heads, key_heads):
+    launches = _joined(query_heads, key_heads)
+    if len(launches) > 1:
+        for name, x in (("query", query), ("positions", positions), ("cos_sin_cache", cos_sin_cache)):
+            _overlap.refuse("key", key, name, x)
+    for heads in launches:
         rope(heads, positions, cos, sin, style="neox" if is_neox_style else "gptj", out=heads)
     for x, heads in ((query, query_heads), (key, key_heads)):
         if heads.data_ptr() != x.data_ptr():

@@ -3,18 +3,20 @@
 import functools
 import importlib
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from npu_paged_ops.backends import _choice
-from npu_paged_ops.ops import _checks
+from npu_paged_ops.ops import _checks, _limits, _overlap
 from npu_paged_ops.ops._signatures import Runner, Signatures
 
 _LIBRARY = torch.library.Library("npu_paged_ops", "DEF")
 _PACKAGE_BY_DISPATCH_KEY = {"CPU": "cpu", "CUDA": "cuda", "PrivateUse1": "ascend"}
 _SIGNATURES: list[Signatures] = []
+_PREPARING = threading.Lock()  # so that threads which meet a new signature together compile for it once
 
 # `os.environ` takes a microsecond to report a missing name, so every call first asks the dict behind it.
 _ENVIRONMENT = vars(os.environ)["_data"]
@@ -31,14 +33,16 @@ class Operator:
     """
 
     def __init__(
-        self, schema: str, call_type: Any, check: Callable[[Any], None], check_values: Callable[[Any], None] | None
-    ) -> None:
+        self, schema: str, call_type: Any, check: Callable[[Any], None], check_values: Callable[[Any], None] | None,
+        in_place: _overlap.InPlace | None = None,
+    ) -> None:  # fmt: skip
         _LIBRARY.define(schema)
         full_name = schema.partition("(")[0]
         self._name, _, overload = full_name.partition(".")
         self._call_type, self._check, self._check_values = call_type, check, check_values
-        self._schema = schema
+        self._schema, self._in_place = schema, in_place or {}
         self.overload = getattr(getattr(torch.ops.npu_paged_ops, self._name), overload or "default")
+        self._written = {argument.name for argument in self.overload._schema.arguments if argument.is_write}
         for key, package in _PACKAGE_BY_DISPATCH_KEY.items():
             _LIBRARY.impl(full_name, self._kernel(package), key)
         _LIBRARY.impl(full_name, torch.library.fallthrough_kernel, "Autograd")  # the public functions refuse grad
@@ -46,7 +50,7 @@ class Operator:
 
     def _check_arguments(self, args: tuple[Any, ...]) -> None:
         call = self._call_type(*args)
-        _checks.same_device({name: x for name, x in call._asdict().items() if isinstance(x, torch.Tensor)})
+        _checks.same_device(_tensors_of(call))
         self._check(call)
 
     def _as_nhd(self, args: tuple[Any, ...]) -> Any:
@@ -75,11 +79,24 @@ class Operator:
         if native == "ascend" and package != native:
             raise NotImplementedError("use_backend serves CPU and CUDA tensors, got NPU tensors")
         self._check_arguments(args)
+        call = self._as_nhd(args)
+        tensors = _tensors_of(call)
+        _limits.check(tensors)
+        return _overlap.guarded(self._runner(package, call), tensors, self._written, self._in_place)
+
+    def _runner(self, package: str, call: Any) -> Runner:
         file = self._call_type.__module__.rpartition(".")[2]
         function = getattr(importlib.import_module(f"npu_paged_ops.backends.{package}.{file}"), self._name)
         if package == "cuda":  # its functions launch nothing: they return a plan that serves the whole signature
-            return function(self._as_nhd(args)).run
+            with _PREPARING:
+                return function(call).run
+        if package == "cpu":  # like a kernel, it then writes inference tensors in any mode
+            function = torch.inference_mode()(function)
         return lambda args, addresses: function(self._as_nhd(args))
+
+
+def _tensors_of(call: Any) -> dict[str, torch.Tensor]:
+    return {name: x for name, x in call._asdict().items() if isinstance(x, torch.Tensor)}
 
 
 def forget_signatures() -> None:

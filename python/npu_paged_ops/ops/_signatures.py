@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
@@ -20,6 +21,18 @@ class _Entry(NamedTuple):
     alignments: list[int]
     aligned: bool  # they are all 0
     run: Runner
+
+
+def _guard(tensors: tuple[Tensor, ...], firsts: tuple[int, ...]) -> Callable[..., bool]:
+    """Whether later tensors are like these. PyTorch's guards refuse one that is given twice, as in `rope(x, out=x)`."""
+    pick = operator.itemgetter(*dict.fromkeys(firsts))
+    distinct = pick(tensors)
+    sizes, strides = [list(x.shape) for x in distinct], [list(x.stride()) for x in distinct]
+    check = TensorGuards(*distinct, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
+    if len(distinct) == len(tensors):
+        return check
+    twins = operator.itemgetter(*firsts)
+    return lambda *later: all(map(operator.is_, later, twins(later))) and check(*pick(later))
 
 
 class Signatures:
@@ -49,15 +62,18 @@ class Signatures:
         tensors = tuple([args[i] for i in present])
         addresses = list(map(Tensor.data_ptr, tensors))
         alignments = [x & 15 for x in addresses]
-        signature = (kind, *alignments, *[(x.shape, x.stride(), x.dtype, x.device) for x in tensors])
+        firsts = tuple(map(list(map(id, tensors)).index, map(id, tensors)))  # where each tensor was first given
+        # Modes and kinds of tensor change no plan, but PyTorch's guards tell them apart, so each needs its own.
+        signature = (
+            kind, firsts, torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled(), *alignments,
+            *[(x.shape, x.stride(), x.dtype, x.device, type(x), x.requires_grad, x.is_inference()) for x in tensors],
+        )  # fmt: skip
         entry = self._all.get(signature)
         if entry is None:
             run = self._prepare(package, args)
             if len(self._all) >= _MAX_SIGNATURES:
                 self.clear()
-            sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
-            guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)  # type: ignore[arg-type]
-            entry = _Entry(operator.itemgetter(*present), guards.check, alignments, not any(alignments), run)
+            entry = _Entry(operator.itemgetter(*present), _guard(tensors, firsts), alignments, not any(alignments), run)
             self._all[signature] = entry
         self._latest[kind] = entry
         return entry.run, addresses

@@ -34,7 +34,7 @@ def pages(name: str, table: Tensor, starts: Tensor, stops: Tensor, cache: Tensor
     """Only the entries that hold tokens starts[b]..stops[b]-1 are used. The others may hold anything."""
     blocks, page = cache.shape[:2]
     longest = int(stops.max()) if len(stops) else 0
-    ids = on_host(table)[:, : -(-longest // page)]
+    ids = on_host(table[:, : -(-longest // page)])
     first_token = torch.arange(ids.shape[1], device="cpu") * page
     used = (first_token < stops[:, None]) & (first_token + page > starts[:, None]) & (starts < stops)[:, None]
     _refuse(name, ids, used & ((ids < 0) | (ids >= blocks)), f"one of the cache's {blocks} block ids", IndexError)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _values, _views
+from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
 
@@ -113,9 +113,8 @@ def _count_rows(block_table: Tensor, context_lens: Tensor, cumsum: bool, page: i
         rows = (context_lens[-1].long() if cumsum else context_lens.long().sum()).item()
         torch._check(rows >= 0)
         return rows, not cumsum
-    counts = _values.on_host(context_lens)  # judged here, so that a wild length cannot size an allocation
-    most = block_table.numel() * page
-    lengths = _values.offsets("context_lens", counts, most + (1 << 31), "row offsets") if cumsum else counts
+    counts = _values.on_host(context_lens)  # judged here, before they size an allocation
+    lengths = _values.offsets("context_lens", counts, _limits.MAX_SIZE - 1, "row offsets") if cumsum else counts
     _values.capacity("context_lens", lengths, "block_table", block_table, page)
     first = int(counts[0]) if cumsum else 0
     return first + int(lengths.sum()), first == 0

@@ -52,4 +52,5 @@ _OPERATOR = Operator(
     MergeCall,
     _check,
     None,
+    in_place={"out": ["out_a", "out_b"], "lse": ["lse_a", "lse_b"]},
 ).overload

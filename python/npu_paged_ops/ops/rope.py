@@ -152,6 +152,7 @@ _ROPE = Operator(
     RopeCall,
     _check_rope,
     _check_positions,
+    in_place={"out": ["x"]},
 ).overload
 
 _ROPE_AND_STORE = Operator(

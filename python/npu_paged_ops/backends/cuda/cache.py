@@ -52,7 +52,7 @@ def paged_cache_load(call: LoadCall) -> Plan:
     c = _constants(plan, call)
     (batch, width), tokens = call.block_table.shape, call.key.shape[0]
     chunk = _settings.load_chunk(tokens * c.kv_heads, c.rows, cdiv(batch, SCAN.value), plan.gpu)
-    blocks, capacity = call.key_cache.shape[0], min(width * c.page, 1 << 30)
+    blocks, capacity = call.key_cache.shape[0], width * c.page
     plan.set_numbers(batch=batch, rows=tokens * c.kv_heads, chunk=chunk, blocks=blocks, capacity=capacity)
     plan.add(_load, cdiv(tokens * c.kv_heads, chunk) if batch else 0, c, warps=4)
     return plan
