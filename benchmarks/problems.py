@@ -33,15 +33,12 @@ class Problem:
         self.blocks = sum(counts)
         self.page_ids = torch.randperm(self.blocks, device=device).int()
         self.page_offsets = self.integers([0, *itertools.accumulate(counts)])
-        self.table = self.integers([[0] * max(*counts, row.table_tokens // page)] * len(counts))
-        for table_row, ids in zip(self.table, self.page_ids.split(counts), strict=True):
-            table_row[: len(ids)] = ids
         self.lengths = self.integers(row.lengths)
-        self.seq_slots = [
-            (ids.long()[:, None] * page + torch.arange(page, device=device)).flatten()[:length]
-            for ids, length in zip(self.page_ids.split(counts), row.lengths, strict=True)
-        ]
-        self.slots = torch.cat(self.seq_slots)
+        used = torch.arange(max(*counts, row.table_tokens // page), device=device) * page < self.lengths[:, None]
+        self.table = self.page_ids.new_zeros(used.shape).masked_scatter(used, self.page_ids)
+        seqs = torch.repeat_interleave(self.lengths.long())
+        tokens = torch.arange(self.tokens, device=device) - (self.lengths.cumsum(0) - self.lengths)[seqs]
+        self.slots = self.table[seqs, tokens // page].long() * page + tokens % page
 
     def integers(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -124,7 +121,7 @@ class Attention(Problem):
     def expected(self, x: Inputs) -> tuple[Tensor, ...]:
         row, outs = self.row, []
         caches = [c.flatten(0, 1).to(row.dtype) for c in (x.k_cache, x.v_cache)]
-        for slots, q in zip(self.seq_slots, x.q.split(self.query_lens), strict=True):
+        for slots, q in zip(self.slots.split(row.lengths), x.q.split(self.query_lens), strict=True):
             k, v = (c[slots].float() * self.cache_scale for c in caches)
             keys = torch.arange(len(slots), device=self.device)
             for part, positions in zip(q.split(512), keys[-len(q) :].split(512), strict=True):

@@ -28,6 +28,7 @@ class Row:
     table_tokens: int = 0  # what a row of the block table holds, if more than the longest sequence
     float8: bool = False
     batch_invariant: bool = False
+    portable: bool = False  # keep a Hopper GPU on the kernels that other GPUs take
     atb: bool = False  # also time the `atb` name
 
 
@@ -96,6 +97,8 @@ for _name in ("d1", "d2", "d3", "d5", "m1", "p1", "y4"):
     ROWS[f"{_name}-inv"] = replace(
         ROWS[_name], name=f"{_name}-inv", work=f"{_name}, batch invariant", batch_invariant=True, atb=False
     )
+for _name in ("p1", "p2", "p3"):
+    ROWS[f"{_name}-portable"] = replace(ROWS[_name], name=f"{_name}-portable", portable=True)
 
 CPU_ROWS = {
     "d2": ROWS["d2"],

@@ -1,22 +1,26 @@
 """Times our operators beside whichever peers can be imported: `python -m benchmarks.run [ROW ...]`."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import json
 import platform
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from benchmarks import atb_calls, peers, problems, timing
 from benchmarks.rows import CPU_ROWS, ROWS, Row
+from npu_paged_ops.ops._operator import forget_signatures
 
 HOST_TIMED = ("d8", "m2", "p2")
 
 
-def _setup(device: str) -> dict[str, Any]:
+def describe_machine(device: str) -> dict[str, Any]:
     name = (
         torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()}, {torch.get_num_threads()} threads"
     )
@@ -27,6 +31,14 @@ def _setup(device: str) -> dict[str, Any]:
         except importlib.metadata.PackageNotFoundError:
             continue
     return {"device": name, "versions": versions}
+
+
+@contextlib.contextmanager
+def _portable_kernels() -> Iterator[None]:
+    forget_signatures()
+    with mock.patch("npu_paged_ops.backends.cuda.attention.takes_hopper_path", return_value=False):
+        yield
+    forget_signatures()
 
 
 def _time_row(row: Row, p: problems.Problem, absent: dict[str, str]) -> dict[str, Any]:
@@ -45,7 +57,7 @@ def _time_row(row: Row, p: problems.Problem, absent: dict[str, str]) -> dict[str
     if on_gpu and row.atb:
         enter("ours, atb", atb_calls.build(p))
     builders = peers.BY_KIND[row.kind] if on_gpu else peers.ON_CPU
-    for name, build in ({} if row.float8 or row.batch_invariant else builders).items():
+    for name, build in ({} if row.float8 or row.batch_invariant or row.portable else builders).items():
         try:
             enter(name, build(p))
         except Exception as error:
@@ -81,7 +93,7 @@ def main() -> None:
     if unknown := [name for name in args.rows if name not in rows]:
         parser.error(f"no rows {unknown} on {args.device}; there are {list(rows)}")
 
-    setup, ceilings = _setup(args.device), None
+    setup, ceilings = describe_machine(args.device), None
     if args.device == "cuda":
         from benchmarks.ceilings import measure
 
@@ -96,7 +108,8 @@ def main() -> None:
         for row in (rows[name] for name in args.rows or rows):
             for page in row.pages:
                 p = problems.build(row, page, args.device)
-                record = _time_row(row, p, absent)
+                with _portable_kernels() if row.portable else contextlib.nullcontext():
+                    record = _time_row(row, p, absent)
                 if ceilings:
                     record["least_us"] = round(ceilings.least_time(p), 2)
                 if peer := _best_peer(record["us"]):

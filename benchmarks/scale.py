@@ -1,0 +1,71 @@
+"""How time and scratch memory grow when a row is made ten times as large: `python -m benchmarks.scale`, on a GPU.
+
+Results at such sizes are not checked here, but in tests/cuda/test_scale.py.
+"""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import problems, timing
+from benchmarks.rows import ROWS, Row
+from benchmarks.run import describe_machine
+
+_MANY = (32,) * 10_000
+_ROWS = ROWS | {
+    "s1": Row("s1", "1 x 104858", "decode", (104858,)),
+    "s2": Row("s2", "1 x 13108", "prefill", (13108,), (13108,)),
+    "s3": Row("s3", "10000 x 32", "decode", _MANY),
+    "s4": Row("s4", "10000 x (2 new of 32)", "prefill", _MANY, (2,) * len(_MANY)),
+    "s5": Row("s5", "load of 10000 x 32", "load", _MANY, kv_heads=2),
+}
+_LONGER = ("d1", "d2", "m2", "p1", "p2", "y4", "w1", "r1", "s1", "s2")
+_WIDER = ("d3", "d4", "d5", "d7", "m1", "p3", "p4", "g2", "s3", "s4", "s5")
+
+
+def _ten_times(row: Row) -> Row:
+    if row.name in _WIDER:
+        what, lengths, query_lens = "sequences", row.lengths * 10, row.query_lens and row.query_lens * 10
+    else:
+        what, lengths = "tokens", tuple(10 * n for n in row.lengths)
+        query_lens = lengths if row.query_lens == row.lengths else row.query_lens
+    work = f"{row.work}; ten times the {what}"
+    return replace(row, name=f"{row.name}-x10", work=work, lengths=lengths, query_lens=query_lens)
+
+
+def _measure(row: Row) -> tuple[dict[str, Any], int]:
+    """The record, and the work: arithmetic for attention, and otherwise bytes."""
+    p = problems.build(row, row.pages[0], "cuda")
+    copies = p.copies()
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    p.ours(copies[0])
+    scratch = torch.cuda.max_memory_allocated() - held
+    record = {"row": row.name, "kind": row.kind, "work": row.work, "page": p.page, "scratch_bytes": scratch}
+    return record | {"us": {"ours": round(timing.device_time(p.ours, copies), 2)}}, p.flops or p.bytes_read
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("build/scale.jsonl"), help="the raw rows")
+    output, machine = parser.parse_args().output, describe_machine("cuda")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with output.open("w") as raw, torch.inference_mode():
+        for row in (_ROWS[name] for name in sorted(_LONGER + _WIDER)):
+            (small, work), (large, more_work) = _measure(row), _measure(_ten_times(row))
+            torch.cuda.empty_cache()
+            large["growth"] = round(more_work / work, 2)
+            print(
+                f"{row.name}: {large['growth']:.1f}x the work takes {large['us']['ours'] / small['us']['ours']:.1f}x "
+                f"the time; scratch goes from {small['scratch_bytes']} to {large['scratch_bytes']} bytes",
+                flush=True,
+            )
+            print(json.dumps(small | machine), json.dumps(large | machine), sep="\n", file=raw, flush=True)
+
+
+if __name__ == "__main__":
+    main()
