@@ -43,6 +43,7 @@ def test_pages_left_of_the_window_may_be_freed(backend):
     query, *caches, table, lengths = ramp(40, first_tokens=[36])
     table[0, :2] = -1
     assert_rows(backend.paged_decode(query, *caches, table, lengths, window=4), [37.5])
+    assert_rows(backend.paged_prefill(query, *caches, table, lengths, offsets([1]), window=4), [37.5])
 
 
 def test_load_does_not_run_into_the_next_table_row(backend):
@@ -103,8 +104,9 @@ def test_rows_beyond_32_bits(backend):
     oracle.assert_rounded(out.cpu(), oracle.rope(case["query"], *rotation))
 
 
-def test_padded_batch_row_is_written(backend):
-    out, lse = attend(backend, attention_case([3, 0], heads=1, kv_heads=1, d=64), out=nans(2, 1, 64))
+@pytest.mark.parametrize("query_lens", [None, [1, 1]], ids=["decode", "prefill"])
+def test_padded_batch_row_is_written(backend, query_lens):
+    out, lse = attend(backend, attention_case([3, 0], query_lens, heads=1, kv_heads=1, d=64), out=nans(2, 1, 64))
     assert (out[1] == 0).all() and lse[1] == -math.inf
 
 
@@ -123,6 +125,8 @@ def test_two_empty_parts_merge_to_an_empty_one(backend):
 
 def test_window_counts_the_query_itself(backend):
     assert_rows(backend.paged_decode(*ramp(3), window=2), [1.5])
+    assert_rows(backend.paged_decode(*ramp(302), window=300), [151.5])  # a long window takes another Triton kernel
+    assert_rows(backend.paged_prefill(*ramp(3, queries=3), offsets([3]), window=2), [0.0, 0.5, 1.5])
 
 
 def test_causal_mask_is_aligned_bottom_right(backend):
@@ -134,11 +138,17 @@ def test_causal_mask_is_aligned_bottom_right(backend):
 def test_sink_counts_once_however_the_context_is_split(backend, width, batch_invariant):
     query, key_cache, value_cache, *rest = ramp(1024, table_width=width)
     options = {"sinks": torch.tensor([math.log(1024)]), "batch_invariant": batch_invariant}
-    assert_rows(backend.paged_decode(query, key_cache, torch.ones_like(value_cache), *rest, **options), [0.5])
+    case = query, key_cache, torch.ones_like(value_cache), *rest
+    assert_rows(backend.paged_decode(*case, **options), [0.5])
+    if not batch_invariant:  # such a prefill is never split
+        assert_rows(backend.paged_prefill(*case, offsets([1]), **options), [0.5])
 
 
 def test_lse_is_a_natural_logarithm(backend):
     assert_rows(backend.paged_decode(*ramp(8), return_lse=True)[1], [math.log(8)], 1e-6)
+    query, *paged = ramp(8, key=1.0)  # scores of 1, since a peak of 0 is the same in any base
+    assert_rows(backend.paged_decode(query + 0.125, *paged, return_lse=True)[1], [1 + math.log(8)], 1e-6)
+    assert_rows(backend.paged_prefill(query + 0.125, *paged, offsets([1]), return_lse=True)[1], [1 + math.log(8)], 1e-6)
 
 
 @never("interpreter")
@@ -207,15 +217,19 @@ def test_more_sequences_than_a_grid_axis_holds(backend):
     assert (backend.paged_decode(query, *paged, out=out) == 1).all()
     assert (backend.paged_cache_load(*paged, key=nans(batch, 1, 64), value=nans(batch, 1, 64))[1] == 1).all()
     if backend.name == "cuda":
+        # On Hopper, only a batch-invariant call has a program for each sequence.
+        assert (backend.paged_decode(query, *paged, out=nans(batch, 1, 64), batch_invariant=True) == 1).all()
         assert (backend.paged_prefill(query, *paged, offsets([1] * batch), out=nans(batch, 1, 64)) == 1).all()
 
 
-def test_store_into_unaligned_rows(backend):
-    pools, rows = [torch.full((1, 16, 1, 65), 7.0, dtype=F16) for _ in "kv"], randn(2, 2, 1, 64)
-    backend.paged_cache_store(*rows, *[pool[..., 1:] for pool in pools], ints([0, 1]))
+@pytest.mark.parametrize("width", [65, 72])
+def test_store_into_unaligned_rows(backend, width):
+    """At a width of 72 the strides are aligned, and only the address is not."""
+    pools, rows = [torch.full((1, 16, 1, width), 7.0, dtype=F16) for _ in "kv"], randn(2, 2, 1, 64)
+    backend.paged_cache_store(*rows, *[pool[..., 1:65] for pool in pools], ints([0, 1]))
     for pool, stored in zip(pools, rows, strict=True):
-        assert torch.equal(pool[0, :2, :, 1:], stored)
-        assert (pool[..., 0] == 7).all() and (pool[0, 2:] == 7).all()
+        assert torch.equal(pool[0, :2, :, 1:65], stored)
+        assert (pool[..., 0] == 7).all() and (pool[..., 65:] == 7).all() and (pool[0, 2:] == 7).all()
 
 
 def test_fused_store_never_leaves_the_unrotated_key(backend):
