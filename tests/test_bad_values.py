@@ -11,7 +11,7 @@ import torch
 from tests import oracle
 from tests.backend import never
 from tests.calls import OPERATORS, assert_right, assert_unchanged, snapshot, tensors_of, valid_call
-from tests.cases import D, Guarded, attend, expected_of, ints
+from tests.cases import D, Guarded, attend, attention_case, expected_of, ints, nans
 
 ATTENTION = ["paged_decode", "paged_prefill", "mla_decode"]
 READERS = [*ATTENTION, "paged_cache_load"]
@@ -173,6 +173,15 @@ def test_a_bad_query_offset_spoils_only_the_sequences_beside_it(backend, operato
     assert not out.isnan().any()
     rows = [*range(bounds[entry]), *range(bounds[entry + 2], 12)]
     oracle.assert_attention(out[rows], oracle.Attention(*[x[rows] for x in expected]))
+
+
+@on_devices
+def test_a_long_run_of_bad_query_offsets_hides_no_sequence_after_it(backend):
+    """A kernel may find a tile's sequence by probing some of the offsets, and then those near the best probe."""
+    case = attention_case([3] * 140, [2] + [0] * 136 + [2, 0, 2], heads=1, kv_heads=1)
+    expected = expected_of(case)
+    case["cu_seqlens_q"][2:137] = -1
+    oracle.assert_attention(attend(backend, case, out=nans(6, 1, D)), expected)
 
 
 @on_devices

@@ -26,17 +26,30 @@ def _first_tile(seq: tl.tensor, first_token: tl.tensor, C: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def _probe(t: tl.tuple, s: tl.tuple, n: tl.tuple, seqs: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Which of `seqs` start at or before `tile`, and which after it. One with a wild offset does neither."""
+    tokens = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seqs), seqs <= n.batch, 0).to(tl.int64)
+    sane = (seqs <= n.batch) & (tokens >= 0) & (tokens <= n.tokens)
+    started = _first_tile(seqs, tokens.to(tl.int32), C) <= tile
+    return sane & started, sane & ~started
+
+
+@triton.jit
 def _find_sequence(t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The last of 0..batch that starts at or before `tile`. Each step divides the range by PROBES."""
-    low, count = tl.cast(0, tl.int32), n.batch + 1
-    while count > 1:
-        pitch = tl.cdiv(count, PROBES)
-        seqs = low + tl.arange(0, PROBES) * pitch
-        tokens = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seqs), seqs <= n.batch, 0).to(tl.int64)
-        sane = (seqs <= n.batch) & (tokens >= 0) & (tokens <= n.tokens)
-        low = tl.max(tl.where(sane & (_first_tile(seqs, tokens.to(tl.int32), C) <= tile), seqs, low))
-        count = pitch
-    return low
+    """The last of 0..batch that starts at or before `tile`. Each step divides the range by PROBES, and what is left
+    is scanned: one step more, unless wild offsets have stalled the search."""
+    low, high, searched = tl.cast(0, tl.int32), n.batch + 1, n.batch + 2
+    while (high - low > PROBES) & (high - low < searched):
+        searched = high - low
+        seqs = low + tl.arange(0, PROBES) * tl.cdiv(searched, PROBES)
+        before, after = _probe(t, s, n, seqs, tile, C)
+        low = tl.max(tl.where(before, seqs, low))
+        high = tl.min(tl.where(after & (seqs > low), tl.minimum(seqs, high), high))
+    seq = low
+    for base in range(low, high, PROBES):
+        seqs = base + tl.arange(0, PROBES)
+        seq = tl.max(tl.where(_probe(t, s, n, seqs, tile, C)[0], seqs, seq))
+    return seq
 
 
 @triton.jit

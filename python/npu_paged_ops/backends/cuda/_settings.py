@@ -44,6 +44,7 @@ class Settings(NamedTuple):
     by_shares: bool  # which of the two schedules
     seq_cost: int = 0  # tiles that starting and ending a sequence count for in a share
     peeled: bool = False  # tiles that need no mask have a loop of their own
+    registers: int | None = None  # the most for a thread
 
     def smaller(self) -> "Settings | None":
         """The next best, should the compiler want more shared memory than `choose` reckoned."""
@@ -57,7 +58,7 @@ class Settings(NamedTuple):
 
 
 def choose(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
-    settings = _for_decode(shape, gpu, batch_invariant) if shape.one_query else _for_prefill(shape, batch_invariant)
+    settings = (_for_decode if shape.one_query else _for_prefill)(shape, gpu, batch_invariant)
     while _shared_bytes(shape, settings, gpu) > gpu.shared_bytes and (smaller := settings.smaller()):
         settings = smaller
     return settings
@@ -91,12 +92,17 @@ def _for_decode(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     return Settings(rows, tile, 3, warps, per_sm, by_shares=not batch_invariant, seq_cost=seq_cost)
 
 
-def _for_prefill(shape: Shape, batch_invariant: bool) -> Settings:
+def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     rows = _most_rows(shape)
     if shape.itemsize == 4:
         return Settings(rows, rows, 2, 4, per_sm=2, by_shares=False)
     # Invariance needs one loop: two could be compiled to round differently, and which a tile meets depends on its rows.
-    return Settings(rows, 64, 3, 8 if rows >= 64 else 4, per_sm=1, by_shares=False, peeled=not batch_invariant)
+    settings = Settings(rows, 64, 3, 8 if rows >= 64 else 4, per_sm=1, by_shares=False, peeled=not batch_invariant)
+    if gpu.capability == 90 and shape.streamed and max(shape.key_width, shape.value_width) <= 128:
+        # No operand but the weights passes through registers, so two programs fit an SM, with a few spills. One's
+        # products then run during the other's softmax.
+        return settings._replace(stages=2, per_sm=2, registers=128)
+    return settings
 
 
 def _shared_bytes(shape: Shape, settings: Settings, gpu: Gpu) -> int:

@@ -11,6 +11,7 @@ from npu_paged_ops.backends.cuda._by_tiles import attend_tiles, join_tiles
 from npu_paged_ops.backends.cuda._path import takes_hopper_path
 from npu_paged_ops.backends.cuda._plan import Plan, SharedMemoryExceeded, is_aligned, same_names
 from npu_paged_ops.backends.cuda._settings import Settings, cdiv, power_of_2_above, power_of_2_below
+from npu_paged_ops.ops._limits import MAX_SIZE
 from npu_paged_ops.ops.attention import AttentionCall
 
 DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "out")
@@ -19,7 +20,6 @@ OTHERS = (
     "v_scale", "lse",
 )  # fmt: skip
 
-_MAX_CONTEXT = 1 << 30  # so that positions, with a tile or a window added, stay within int32
 _INVARIANT_SPLITS = 32  # enough to fill a GPU with one long sequence of 8 KV heads
 _LEAST_PIECE = 512  # keys; writing and joining a shorter piece costs more than it saves
 
@@ -108,17 +108,18 @@ def plan_attention(
         even_parts=len({part.width for size in (d, rope, dv) for part in _parts(size).each}) == 1,
     )
     settings = _settings.choose(shape, plan.gpu, call.batch_invariant)
-    while call.query.shape[1]:
+    if call.query.shape[1] == 0:
+        return plan
+    while True:
         try:
             schedule = _add_shares if settings.by_shares else _add_tiles
             schedule(plan, call, settings, _constants(plan, call, shape, settings, rope), _numbers(call))
-            break
+            return plan
         except SharedMemoryExceeded:
             smaller = settings.smaller()
             if smaller is None:
                 raise
             settings = smaller
-    return plan
 
 
 def _constants(plan: Plan, call: AttentionCall, shape: _settings.Shape, settings: Settings, rope: int) -> _Constants:
@@ -155,7 +156,7 @@ def _constants(plan: Plan, call: AttentionCall, shape: _settings.Shape, settings
 def _numbers(call: AttentionCall) -> dict[str, Any]:
     key_blocks, page = call.key_cache.shape[:2]
     value_blocks = call.value_cache.shape[0]
-    limits = [_MAX_CONTEXT if key_blocks and value_blocks else 0]
+    limits = [MAX_SIZE if key_blocks and value_blocks else 0]
     limits += [table.shape[1] * page for table in (call.block_table, call.value_block_table) if table is not None]
     limits += [] if call.bias is None else [call.bias.shape[2]]
     return {
@@ -165,7 +166,7 @@ def _numbers(call: AttentionCall) -> dict[str, Any]:
         "capacity": min(limits),
         "last_key_block": max(key_blocks - 1, 0),
         "last_value_block": max(value_blocks - 1, 0),
-        "window": min(call.window or 0, _MAX_CONTEXT),
+        "window": min(call.window or 0, MAX_SIZE),
         "score_factor": call.score_factor,
         "value_factor": call.value_factor,
         "softcap": call.softcap or 0.0,
@@ -206,7 +207,7 @@ def _add_tiles(plan: Plan, call: AttentionCall, settings: Settings, c: _Constant
     lanes, pieces = _settings.join_lanes(rows, c.dv, plan.gpu), rows * most_pieces * split
     cuts = {"splits": splits, "most_pieces": most_pieces, "workers": workers, "pieces": pieces}
     plan.set_numbers(**numbers, **cuts, tiles=tiles, lanes=lanes, streaming=1)
-    plan.add(attend_tiles, tiles * c.kv_heads * workers, c, settings.warps, may_stream=c.one_query)
+    plan.add(attend_tiles, tiles * c.kv_heads * workers, c, settings.warps, settings.registers, may_stream=c.one_query)
     if not c.never_split:
         plan.add(
             join_tiles, min(rows, 16 * plan.gpu.sms) * lanes * split, c, warps=1, registers=_settings.JOIN_REGISTERS
