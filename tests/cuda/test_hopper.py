@@ -10,7 +10,7 @@ import npu_paged_ops
 from npu_paged_ops.testing import SupportedDevices
 from tests import oracle
 from tests.backend import BF16, F8, F16, F32, Mirror, only
-from tests.cases import attention_case, check_attention, mla_case, operator_of, strided
+from tests.cases import attention_case, check_attention, expected_of, mla_case, operator_of, strided
 
 pytestmark = only("cuda")
 
@@ -23,6 +23,14 @@ def prefill_case(**settings):
 
 def wide_mla_case(*args, **settings):
     return mla_case(*args, **{"latent": 512, "rope": 64, "dtype": BF16, **settings})
+
+
+def with_needles(case, rise):
+    """One key in 300 outscores the others by `rise`, for the first query head."""
+    query, keys = (case["query"], case["key_cache"]) if "query" in case else (case["q_rope"], case["rope_cache"])
+    keys[..., -1] = 16 * (torch.rand(keys.shape[:-1]) < 1 / 300)
+    query[:, 0, -1] = rise / 16 / case.get("scale", query.shape[2] ** -0.5)
+    return case
 
 
 def kernels_of(case):
@@ -129,6 +137,29 @@ def test_scores_that_keep_growing_or_falling(backend, d, dtype):
     check_attention(backend, case | {"scale": 20 * d**-0.5})
 
 
+@pytest.mark.parametrize(("d", "window"), [(64, None), (128, None), (128, 700), (256, None)])
+def test_old_keys_that_outscore_the_newest(backend, d, window):
+    """bfloat16 weights are taken relative to the newest keys. They grow large, then too large, then infinite."""
+    shape = {"heads": 14, "d": d, "dtype": BF16, "page": 48, "window": window}
+    for rise in (30, 52, 70, 300):
+        for lengths, query_lens in ([1500, 129, 0, 1029], [300, 1, 2, 260]), ([9000], [4]), ([400] * 400, [1] * 400):
+            check_attention(backend, with_needles(attention_case(lengths, query_lens, **shape), rise))
+
+
+def test_old_keys_that_outscore_the_newest_in_mla(backend):
+    for rise in (30, 70, 300):
+        for lengths, query_lens in ([700, 65, 5003], None), ([700, 65, 5003], [2, 9, 3]), ([130] * 300, None):
+            check_attention(backend, with_needles(wide_mla_case(lengths, query_lens, heads=128, page=64), rise))
+
+
+@pytest.mark.parametrize("softcap", [5.0, 100.0])
+def test_soft_cap_without_an_lse(backend, softcap):
+    """It takes the hardware's tanh, whose error is largest where a score is about the cap."""
+    for scale in (0.1, 1.0, 5.0):
+        case = attention_case([2, 5, 700], [2, 5, 200], d=128, dtype=BF16, softcap=softcap, scale=scale)
+        oracle.assert_attention(backend.paged_prefill(**case), expected_of(case))
+
+
 @pytest.mark.parametrize(("heads", "page"), [(40, 8), (128, 64)])
 def test_mla(backend, heads, page):
     shape = {"heads": heads, "page": page}
@@ -145,8 +176,9 @@ def test_mla(backend, heads, page):
         lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, heads=16, kv_heads=4, d=128, dtype=BF16),
         lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, heads=16, kv_heads=4, d=64),
         lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=128, page=64),
+        lambda: with_needles(attention_case([900] * 60, [90] * 60, heads=16, kv_heads=4, d=128, dtype=BF16), 70),
     ],
-    ids=["prefill-128", "prefill-64", "mla"],
+    ids=["prefill-128", "prefill-64", "mla", "repeated-tiles"],
 )
 def test_a_long_run_keeps_its_bits(build):
     """Which program takes which tile changes from run to run, so a slot that was freed too early would show."""

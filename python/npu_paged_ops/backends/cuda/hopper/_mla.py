@@ -36,6 +36,7 @@ from npu_paged_ops.backends.cuda.hopper._rings import (
     wait,
     wait_full,
 )
+from npu_paged_ops.backends.cuda.hopper._scheduler import schedule
 from npu_paged_ops.backends.cuda.hopper._softmax import LOWEST, ROWS, mma_layout
 from npu_paged_ops.backends.cuda.hopper._tiles import (
     Tile,
@@ -44,9 +45,10 @@ from npu_paged_ops.backends.cuda.hopper._tiles import (
     hold_tile,
     let_go,
     new_tiles,
+    report_totals,
     reread_tile,
     row_pointers,
-    schedule,
+    send_report,
     take_tile,
 )
 
@@ -151,7 +153,11 @@ def _score(
             scores = hopper.warpgroup_mma_wait(0, [scores])
             if step < masked_steps:
                 scores = _softmax.mask(scores, n, reread_tile(rings.tiles, index), 0, tile.last_block - step, C)
-            p, decay, top, total = _softmax.softmax_step(scores, top, total, _softmax.score_scale(n, C), C)
+            if C.optimistic and step >= gl.maximum(masked_steps, 1):
+                p, total = _softmax.optimistic_step(scores, top, total, _softmax.score_scale(n, C), C)
+                decay = gl.full_like(top, 1.0)
+            else:
+                p, decay, top, total = _softmax.softmax_step(scores, top, total, _softmax.score_scale(n, C), C)
             barrier()  # every warp is done with the rope part
             rings.ropes.index(slot).store(p.to(q_rope.dtype))
             rings.decays.index(slot).store(decay)
@@ -159,9 +165,11 @@ def _score(
             item += 1
 
         rings.norms.index(slot).store(finish_rows(t, s, n, reread_tile(rings.tiles, index), 0, top, total, C))
+        report_totals(rings.tiles, index, total, 0, C)
         let_go(rings.tiles, index)
         signal(rings.right_ready, slot)
         signal(rings.left_ready, slot)
+        send_report(rings.tiles, index, C)
         index += 1
         tile = hold_tile(rings.tiles, index)
 
@@ -217,7 +225,7 @@ def _accumulate(t: gl.tuple, s: gl.tuple, rings: _Rings, RIGHT: gl.constexpr, C:
 def mla(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, latents: gl.tensor, ropes: gl.tensor) -> None:
     dtype: gl.constexpr = latents.dtype
     rings = _Rings(
-        new_tiles(4),
+        new_tiles(4, 1),
         new_ring(gl.allocate_shared_memory(dtype, [_LEFT_SLOTS, C.keys, _HALF], SWIZZLED), _LEFT_SLOTS, 1, 2),
         new_ring(gl.allocate_shared_memory(dtype, [_RIGHT_SLOTS, C.keys, _HALF], SWIZZLED), _RIGHT_SLOTS, 1, 1),
         gl.allocate_shared_memory(dtype, [_LEFT_SLOTS, C.keys, _ROPE], SWIZZLED),

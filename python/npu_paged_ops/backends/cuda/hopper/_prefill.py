@@ -32,6 +32,7 @@ from npu_paged_ops.backends.cuda.hopper._rings import (
     wait_empty,
     wait_full,
 )
+from npu_paged_ops.backends.cuda.hopper._scheduler import schedule
 from npu_paged_ops.backends.cuda.hopper._softmax import LOWEST, ROWS, mma_layout
 from npu_paged_ops.backends.cuda.hopper._tiles import (
     Tile,
@@ -40,9 +41,10 @@ from npu_paged_ops.backends.cuda.hopper._tiles import (
     hold_tile,
     let_go,
     new_tiles,
+    report_totals,
     reread_tile,
     row_pointers,
-    schedule,
+    send_report,
     take_tile,
 )
 
@@ -133,6 +135,7 @@ def _steps(
     n: gl.tuple, rings: _Rings, tile: Tile, q: gl.shared_memory_descriptor, state: gl.tuple, item: gl.tensor,
     start: gl.tensor, stop: gl.tensor, MASKED: gl.constexpr, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
+    OPTIMISTIC: gl.constexpr = C.optimistic and not MASKED
     p, acc, top, total = state
     if not MASKED:
         p = _weights.before_loop(p, item)
@@ -141,10 +144,15 @@ def _steps(
         scores = _softmax.cap(scores, n, C)
         if MASKED:
             scores = _softmax.mask(scores, n, tile, CONSUMER * ROWS, tile.last_block - step, C)
-        weights, decay, top, total = _softmax.softmax_step(scores, top, total, _softmax.score_scale(n, C), C)
+        if OPTIMISTIC:
+            weights, total = _softmax.optimistic_step(scores, top, total, _softmax.score_scale(n, C), C)
+        else:
+            weights, decay, top, total = _softmax.softmax_step(scores, top, total, _softmax.score_scale(n, C), C)
         acc = hopper.warpgroup_mma_wait(0, [pending])
         release(rings.v, v_slot, True)
-        if PTXAS_13:  # there, packing first would take registers that the product in flight still reads
+        if OPTIMISTIC:
+            p = _weights.pack(weights, q.dtype, acc)
+        elif PTXAS_13:  # there, packing first would take registers that the product in flight still reads
             acc, p = _softmax.rescale(acc, decay), _weights.pack(weights, q.dtype, acc)
         else:
             p, acc = _weights.pack(weights, q.dtype, acc), _softmax.rescale(acc, decay)
@@ -172,11 +180,8 @@ def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.c
     # Start as if after a tile of one block, so that filling the pipeline needs no code of its own.
     nothing = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     acc = gl.zeros([ROWS, C.dv], gl.float32, mma_layout(C.dv))
-    p, top, total = (
-        _weights.pack(nothing, rings.q.data.dtype, acc),
-        _softmax.row_max(nothing),
-        _softmax.lane_sums(nothing, C),
-    )
+    p = _weights.between_tiles(_weights.pack(nothing, rings.q.data.dtype, acc))
+    top, total = _softmax.row_max(nothing), _softmax.lane_sums(nothing, C)
     index, item, blocks_before = 0, 0, 1
     if CONSUMER == C.consumers - 1:
         _pass_turn(CONSUMER, C)
@@ -205,10 +210,12 @@ def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.c
         stop = gl.maximum(stop, start)
         state = _steps(n, rings, tile, q, (p, acc, first_top, first_total), item, 1, start, True, CONSUMER, C)
         state = _steps(n, rings, tile, q, state, item, start, stop, False, CONSUMER, C)
+        report_totals(rings.tiles, index, state[3], CONSUMER, C)
         if C.windowed:
             state = _steps(n, rings, tile, q, state, item, stop, tile.blocks, True, CONSUMER, C)
-        p, acc, top, total = state
+        p, acc, top, total = _weights.between_tiles(state[0]), state[1], state[2], state[3]
         release(rings.q, q_slot, True)
+        send_report(rings.tiles, index, C)
         index, item, blocks_before = index + 1, item + tile.blocks, tile.blocks
 
 
@@ -218,7 +225,7 @@ def prefill(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, keys: gl.ten
     q = new_ring(gl.allocate_shared_memory(keys.dtype, [Q_SLOTS, ROWS, C.dv], SWIZZLED), Q_SLOTS, 32, 1)
     k = new_ring(gl.allocate_shared_memory(keys.dtype, [C.stages, C.keys, C.dv], SWIZZLED), C.stages, 1, C.consumers)
     v = new_ring(gl.allocate_shared_memory(keys.dtype, [C.stages, C.keys, C.dv], SWIZZLED), C.stages, 1, C.consumers)
-    rings, landed = _Rings(new_tiles(C.consumers + 3), q, k, v), new_barriers(C.stages, 1)
+    rings, landed = _Rings(new_tiles(C.consumers + 3, C.consumers), q, k, v), new_barriers(C.stages, 1)
     v_table = t.block_table if t.value_block_table is None else t.value_block_table
     v_strides = s.block_table if t.value_block_table is None else s.value_block_table
     hopper.fence_async_shared()

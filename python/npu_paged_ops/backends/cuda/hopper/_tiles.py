@@ -1,4 +1,4 @@
-"""The scheduler's role: it claims items from the work list and posts each as a `Tile` to the program's other roles."""
+"""What passes between the scheduler and a program's other roles: a ring of tiles, and reports on how they went."""
 
 from typing import NamedTuple
 
@@ -17,21 +17,15 @@ from npu_paged_ops.backends.cuda.hopper._rings import (
     signal,
     slot_of,
     uniform,
+    wait,
     wait_empty,
     wait_full,
 )
-from npu_paged_ops.backends.cuda.hopper._work_list import (
-    CLAIMED,
-    ENTRIES,
-    ENTRY,
-    Entry,
-    block_range,
-    work_list,
-)
 
-_L2_KEYS = gl.constexpr(32768)  # keys, summed over heads, that concurrent tiles should share in L2
 _CLAIM_AHEAD = gl.constexpr(2)  # blocks left to load when the next tile is claimed: any earlier balances worse
-_FIELDS, _PITCH, _SLOTS = gl.constexpr(10), gl.constexpr(16), gl.constexpr(4)
+_FIELDS, _PITCH, SLOTS = gl.constexpr(11), gl.constexpr(16), gl.constexpr(4)
+# 2^80, as bits, which order as positive floats do. The rest of float32's range is for the values that it multiplies.
+_MAX_TOTAL = gl.constexpr(127 + 80 << 23)
 
 
 class Tile(NamedTuple):
@@ -45,17 +39,21 @@ class Tile(NamedTuple):
     kv_len: gl.tensor
     piece: gl.tensor  # of the sequence's first row
     splits: gl.tensor  # 1: the result goes straight to the output
+    cautious: gl.tensor  # 1: an optimistic pass has overflowed, so every step follows the maximum
 
 
 class Tiles(NamedTuple):
     ring: Ring
     claim: gl.shared_memory_descriptor  # a barrier: the loader is near the end of its tile
+    totals: gl.shared_memory_descriptor  # for each slot and consumer, by warp
+    reported: gl.shared_memory_descriptor  # a barrier for each slot
 
 
 @gluon.jit
-def new_tiles(readers: gl.constexpr) -> Tiles:
-    fields = gl.allocate_shared_memory(gl.int32, [_SLOTS * _PITCH, 1], PLAIN)
-    return Tiles(new_ring(fields, _SLOTS, 1, readers), new_barriers(1, 1))
+def new_tiles(readers: gl.constexpr, consumers: gl.constexpr) -> Tiles:
+    fields = gl.allocate_shared_memory(gl.int32, [SLOTS * _PITCH, 1], PLAIN)
+    totals = gl.allocate_shared_memory(gl.int32, [SLOTS * consumers, 4], PLAIN)
+    return Tiles(new_ring(fields, SLOTS, 1, readers), new_barriers(1, 1), totals, new_barriers(SLOTS, consumers))
 
 
 @gluon.jit
@@ -75,7 +73,7 @@ def hold_tile(tiles: Tiles, index: gl.tensor) -> Tile:
     x = reread_tile(tiles, index)
     return Tile(
         uniform(x.blocks), uniform(x.last_block), uniform(x.seq), uniform(x.kv_head), uniform(x.row), x.q_start,
-        uniform(x.q_len), uniform(x.kv_len), x.piece, x.splits,
+        uniform(x.q_len), uniform(x.kv_len), x.piece, x.splits, uniform(x.cautious),
     )  # fmt: skip
 
 
@@ -113,7 +111,7 @@ def row_pointers(x: gl.tensor, strides: gl.tuple, tile: Tile, rows: gl.tensor, C
 
 
 @gluon.jit
-def _post(tiles: Tiles, index: gl.tensor, fields: gl.tuple) -> None:
+def post(tiles: Tiles, index: gl.tensor, fields: gl.tuple) -> None:
     slot = wait_empty(tiles.ring, index)
     for i in gl.static_range(len(fields)):
         tiles.ring.data.index(slot * _PITCH + i).store(gl.full([1], fields[i], gl.int32, WARP))
@@ -122,44 +120,23 @@ def _post(tiles: Tiles, index: gl.tensor, fields: gl.tuple) -> None:
 
 
 @gluon.jit
-def _find_tile(n: gl.tuple, entry: Entry, item: gl.tensor, C: gl.constexpr) -> Tile:
-    """Orders a sequence's items: by piece, then bands of heads that fit in L2, then the longest rows first."""
-    row_tiles = gl.cdiv(entry.q_len * C.group, C.rows)
-    split, index = item // (row_tiles * C.kv_heads), item % (row_tiles * C.kv_heads)
-    kv_head = index * 0
-    if C.kv_heads > 1:
-        band = gl.minimum(gl.maximum(_L2_KEYS // gl.maximum(entry.kv_len, 1), 1), C.kv_heads)
-        first_head = index // (band * row_tiles) * band
-        index -= first_head * row_tiles
-        band = gl.minimum(band, C.kv_heads - first_head)
-        kv_head, index = first_head + index % band, index // band
-    row = (row_tiles - 1 - index) * C.rows
-
-    first, blocks = block_range(n, row, entry.q_len, entry.kv_len, C)
-    low, high = split * blocks // entry.splits, (split + 1) * blocks // entry.splits
-    kv_len = gl.where(high > low, entry.kv_len, 0)  # an empty piece is one block with nothing to see
-    return Tile(
-        gl.maximum(high - low, 1), gl.maximum(first + high - 1, 0), entry.seq, kv_head, row, entry.q_start, entry.q_len,
-        kv_len, entry.first_piece + split, entry.splits,
-    )  # fmt: skip
+def report_totals(tiles: Tiles, index: gl.tensor, total: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
+    """Notes each warp's largest total. `send_report` follows, once the warps have met."""
+    if C.optimistic:
+        largest = gl.max(total.to(gl.int32, bitcast=True).reshape([4, total.numel // 4]), 1)
+        tiles.totals.index(slot_of(tiles.reported, index) * C.consumers + CONSUMER).store(largest)
 
 
 @gluon.jit
-def schedule(t: gl.tuple, n: gl.tuple, tiles: Tiles, C: gl.constexpr) -> None:
-    """One warp. A program's items only grow, so one pass over the list, 32 entries at a time, finds them all."""
-    header, lanes = work_list(t, n, C), gl.arange(0, 32, WARP)
-    item, posted, place = gl.program_id(0), 0, 0
-    while place <= n.batch:
-        stops = gl.load(header + ENTRIES + (place + lanes) * ENTRY, place + lanes <= n.batch, 0)
-        passed = gl.min(gl.where(stops > item, lanes, 32), 0)
-        place += passed
-        if passed < 32:
-            fields: gl.tuple = ()
-            for i in gl.static_range(ENTRY):
-                fields += (gl.load(header + ENTRIES + place * ENTRY + i),)
-            entry = Entry(*fields)
-            _post(tiles, posted, _find_tile(n, entry, item - entry.first_item, C))
-            mbarrier.wait(tiles.claim.index(0), posted & 1)
-            item = gl.num_programs(0) + gl.atomic_add(header + CLAIMED, 1, sem="relaxed")
-            posted += 1
-    _post(tiles, posted, (0,))
+def send_report(tiles: Tiles, index: gl.tensor, C: gl.constexpr) -> None:
+    if C.optimistic:
+        signal(tiles.reported, slot_of(tiles.reported, index))
+
+
+@gluon.jit
+def overflowed(tiles: Tiles, index: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Waits for a tile's report."""
+    slot, largest = wait(tiles.reported, index, 0, True), gl.zeros([4], gl.int32, WARP)
+    for consumer in gl.static_range(C.consumers):
+        largest = gl.maximum(largest, tiles.totals.index(slot * C.consumers + consumer).load(WARP))
+    return uniform(gl.max(largest, 0)) > _MAX_TOTAL

@@ -20,8 +20,16 @@ def pack(weights: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def between_tiles(p: gl.tensor) -> gl.tensor:
+    """PTX: the loop over tiles needs the int32 form with either assembler."""
+    if PTXAS_13:
+        p = gl.inline_asm_elementwise("mov.b32 $0, $2;", "=r,=r,r", [p], gl.int32, True, 2)
+    return p
+
+
+@gluon.jit
 def as_operand(p: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
-    if not PTXAS_13:  # PTX: undoes `pack` at no cost
+    if p.dtype == gl.int32:  # PTX: undoes the int32 form at no cost
         p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [p], dtype.value, True, 2)
         p = gl.convert_layout(p, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
     return p

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from npu_paged_ops.backends.cuda._driver import Boxes
@@ -29,6 +30,8 @@ class _Constants:
     causal: bool
     windowed: bool
     capped: bool
+    rough_tanh: bool
+    optimistic: bool  # see `_softmax.optimistic_step`
     rows: int  # in a tile
     keys: int  # in a block
     box: int  # keys in one copy
@@ -49,10 +52,11 @@ def _constants(call: AttentionCall, is_mla: bool) -> _Constants:
         consumers, keys, stages, query_stages, box, piece_cost = 2, 128, 2, 2, 64, 2.0
     else:  # the accumulator takes half of the registers, and one tile of queries a third of shared memory
         consumers, keys, stages, query_stages, box, piece_cost = 2, 64, 2, 1, 64, 4.0
+    bfloat16, capped = call.query.dtype == torch.bfloat16, call.softcap is not None
     return _Constants(
-        kv_heads, call.query.shape[1] // kv_heads, page, dv, dv, call.causal, call.window is not None,
-        call.softcap is not None, 64 * consumers, keys, math.gcd(page, box), consumers, stages, query_stages,
-        piece_cost,
+        kv_heads, call.query.shape[1] // kv_heads, page, dv, dv, call.causal, call.window is not None, capped,
+        capped and bfloat16 and call.lse is None, bfloat16, 64 * consumers, keys, math.gcd(page, box), consumers,
+        stages, query_stages, piece_cost,
     )  # fmt: skip
 
 
