@@ -6,7 +6,7 @@ import torch
 import npu_paged_ops
 from npu_paged_ops import atb
 from tests import oracle
-from tests.backend import F16, Mirror
+from tests.backend import F16, Mirror, never
 from tests.calls import WRITTEN, assert_right, assert_unchanged, full_call, snapshot, tensors_of, valid_call
 from tests.cases import D, ints, randn, rope_tables
 
@@ -26,6 +26,7 @@ def assert_refused(backend, operator, case, *names):
     assert_unchanged(case, before)
 
 
+@never("cuda")  # which would compile for each new alignment; the tests below run there
 @pytest.mark.parametrize("operator", WRITTEN)
 def test_every_output_against_every_other_tensor(backend, operator):
     """The good call comes first: the verdict on a signature must not be kept for other addresses."""

@@ -1,6 +1,5 @@
 """What a server relies on: graph replay, no host sync and no late compilation."""
 
-
 import pytest
 import torch
 
