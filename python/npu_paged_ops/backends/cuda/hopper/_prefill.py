@@ -113,10 +113,12 @@ def _pass_turn(CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
 
 @gluon.jit
 def _multiply(
-    rings: _Rings, q: gl.shared_memory_descriptor, p: gl.tensor, acc: gl.tensor, keep_acc: gl.tensor, item: gl.tensor,
+    rings: _Rings, q_slot: gl.tensor, p: gl.tensor, acc: gl.tensor, keep_acc: gl.tensor, item: gl.tensor,
     has_k: gl.tensor, has_v: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
+    # Not visibly constant: hoisted from the loops, the 16 descriptors of a wide head's queries would spill.
+    q = rings.q.data.index(q_slot + (item >> 31 if C.dv > 128 else 0))
     p = _weights.as_operand(p, q.dtype, acc)
     k_slot = wait_full(rings.k, item, has_k)
     _await_turn(CONSUMER)
@@ -132,7 +134,7 @@ def _multiply(
 
 @gluon.jit
 def _steps(
-    n: gl.tuple, rings: _Rings, tile: Tile, q: gl.shared_memory_descriptor, state: gl.tuple, item: gl.tensor,
+    n: gl.tuple, rings: _Rings, tile: Tile, q_slot: gl.tensor, state: gl.tuple, item: gl.tensor,
     start: gl.tensor, stop: gl.tensor, MASKED: gl.constexpr, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     OPTIMISTIC: gl.constexpr = C.optimistic and not MASKED
@@ -140,7 +142,7 @@ def _steps(
     if not MASKED:
         p = _weights.before_loop(p, item)
     for step in range(start, stop):
-        scores, pending, v_slot = _multiply(rings, q, p, acc, step > 1, item + step, True, True, CONSUMER, C)
+        scores, pending, v_slot = _multiply(rings, q_slot, p, acc, step > 1, item + step, True, True, CONSUMER, C)
         scores = _softmax.cap(scores, n, C)
         if MASKED:
             scores = _softmax.mask(scores, n, tile, CONSUMER * ROWS, tile.last_block - step, C)
@@ -151,11 +153,11 @@ def _steps(
         acc = hopper.warpgroup_mma_wait(0, [pending])
         release(rings.v, v_slot, True)
         if OPTIMISTIC:
-            p = _weights.pack(weights, q.dtype, acc)
+            p = _weights.pack(weights, rings.q.data.dtype, acc)
         elif PTXAS_13:  # there, packing first would take registers that the product in flight still reads
-            acc, p = _softmax.rescale(acc, decay), _weights.pack(weights, q.dtype, acc)
+            acc, p = _softmax.rescale(acc, decay), _weights.pack(weights, rings.q.data.dtype, acc)
         else:
-            p, acc = _weights.pack(weights, q.dtype, acc), _softmax.rescale(acc, decay)
+            p, acc = _weights.pack(weights, rings.q.data.dtype, acc), _softmax.rescale(acc, decay)
     return p, acc, top, total
 
 
@@ -190,29 +192,29 @@ def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.c
         tile = hold_tile(rings.tiles, index)
         has_k, has_v = tile.blocks > 0, index > 0
         q_slot = wait_full(rings.q, index * C.consumers + CONSUMER, has_k)
-        q = rings.q.data.index(q_slot)
         hopper.fence_async_shared()
 
         # This tile's first scores go with the previous tile's last P V.
-        scores, pending, v_slot = _multiply(rings, q, p, acc, blocks_before > 1, item, has_k, has_v, CONSUMER, C)
+        scores, pending, v_slot = _multiply(rings, q_slot, p, acc, blocks_before > 1, item, has_k, has_v, CONSUMER, C)
         scores = _softmax.mask(_softmax.cap(scores, n, C), n, tile, CONSUMER * ROWS, tile.last_block, C)
         first_top = gl.maximum(_softmax.row_max(scores) * _softmax.score_scale(n, C), LOWEST)
         weights = gl.exp2(scores * _softmax.score_scale(n, C) - first_top[:, None])
         first_total = _softmax.lane_sums(weights, C)
         acc = hopper.warpgroup_mma_wait(0, [pending])
         release(rings.v, v_slot, has_v)
-        p = _weights.pack(weights, q.dtype, acc)
+        p = _weights.between_tiles(_weights.pack(weights, rings.q.data.dtype, acc))
         if has_v:
             _write(t, s, n, rings.tiles, index - 1, acc, top, total, CONSUMER, C)
 
         start, stop = _softmax.clear_steps(n, tile, CONSUMER * ROWS, C)
         start = gl.maximum(gl.minimum(start, tile.blocks), 1)
         stop = gl.maximum(stop, start)
-        state = _steps(n, rings, tile, q, (p, acc, first_top, first_total), item, 1, start, True, CONSUMER, C)
-        state = _steps(n, rings, tile, q, state, item, start, stop, False, CONSUMER, C)
+        state = _weights.within_tile(p, rings.q.data.dtype, acc), acc, first_top, first_total
+        state = _steps(n, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
+        state = _steps(n, rings, tile, q_slot, state, item, start, stop, False, CONSUMER, C)
         report_totals(rings.tiles, index, state[3], CONSUMER, C)
         if C.windowed:
-            state = _steps(n, rings, tile, q, state, item, stop, tile.blocks, True, CONSUMER, C)
+            state = _steps(n, rings, tile, q_slot, state, item, stop, tile.blocks, True, CONSUMER, C)
         p, acc, top, total = _weights.between_tiles(state[0]), state[1], state[2], state[3]
         release(rings.q, q_slot, True)
         send_report(rings.tiles, index, C)

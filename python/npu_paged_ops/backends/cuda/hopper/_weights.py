@@ -21,9 +21,10 @@ def pack(weights: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def between_tiles(p: gl.tensor) -> gl.tensor:
-    """PTX: the loop over tiles needs the int32 form with either assembler."""
+    """PTX: the loop over tiles needs the int32 form with either assembler. It also keeps `pack` from sinking below a
+    tile's write, where the float32 weights would spill."""
     if PTXAS_13:
-        p = gl.inline_asm_elementwise("mov.b32 $0, $2;", "=r,=r,r", [p], gl.int32, True, 2)
+        p = gl.inline_asm_elementwise("mov.b32 $0, $2;", "=r,=r,r", [p], gl.int32, False, 2)
     return p
 
 
@@ -33,6 +34,12 @@ def as_operand(p: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
         p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [p], dtype.value, True, 2)
         p = gl.convert_layout(p, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
     return p
+
+
+@gluon.jit
+def within_tile(p: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
+    """Undoes `between_tiles`."""
+    return as_operand(p, dtype, acc) if PTXAS_13 else p
 
 
 @gluon.jit
