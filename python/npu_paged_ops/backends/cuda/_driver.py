@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,34 +33,49 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _retry(device: int, function: Any, args: tuple[Any, ...]) -> None:
-    """A thread that has made no CUDA call yet has no context. Any other failure will repeat, and is raised."""
-    cuda, context = _library(), ctypes.c_void_p()
-    if cuda.cuCtxGetCurrent(ctypes.byref(context)) == 0 and not context:
-        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
-        cuda.cuCtxSetCurrent(context)
+def _call(function: Any, *args: Any) -> None:
     if status := function(*args):
-        message = ctypes.c_char_p()
-        cuda.cuGetErrorString(status, ctypes.byref(message))
-        raise RuntimeError(f"CUDA error {status} in {function.__name__}: {(message.value or b'').decode()}")
+        _raise(function, status)
+
+
+def _raise(function: Any, status: int) -> None:
+    message = ctypes.c_char_p()
+    _library().cuGetErrorString(status, ctypes.byref(message))
+    raise RuntimeError(f"CUDA error {status} in {function.__name__}: {(message.value or b'').decode()}")
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+thread = _Thread()
+
+
+def bind_context(device: int) -> None:
+    """A thread that has made no CUDA call yet has no context."""
+    cuda, context = _library(), ctypes.c_void_p()
+    _call(cuda.cuCtxGetCurrent, ctypes.byref(context))
+    if not context:
+        _call(cuda.cuDevicePrimaryCtxRetain, ctypes.byref(context), device)
+        _call(cuda.cuCtxSetCurrent, context)
+    thread.has_context = True
 
 
 class Launch:
     """A kernel with its grid, and the addresses that its parameters are read from at each launch."""
 
     def __init__(
-        self, device: int, function: int, threads: int, shared_bytes: int, programs: int, dependent: bool,
-        parameters: Sequence[int],
-    ) -> None:  # fmt: skip
+        self, function: int, threads: int, shared_bytes: int, programs: int, dependent: bool, parameters: Sequence[int]
+    ) -> None:
         self.parameters = (ctypes.c_void_p * len(parameters))(*parameters)
         self._config = _Config((programs, 1, 1), (threads, 1, 1), shared_bytes, None, _DEPENDENT, int(dependent))
         self._args = (ctypes.byref(self._config), ctypes.c_void_p(function), self.parameters, None)
-        self._device, self._launch = device, _library().cuLaunchKernelEx
+        self._launch = _library().cuLaunchKernelEx
 
     def start(self, stream: int) -> None:
         self._config.stream = stream
-        if self._launch(*self._args):
-            _retry(self._device, self._launch, self._args)
+        if status := self._launch(*self._args):
+            _raise(self._launch, status)
 
 
 class Boxes(NamedTuple):
@@ -71,17 +87,15 @@ class Boxes(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(device: int, address: int, boxes: Boxes) -> tuple[int, Any]:
+def tensor_map(address: int, boxes: Boxes) -> tuple[int, Any]:
     """A CUtensorMap's address, and the memory that holds it. Reads outside the tensor give zeros."""
     memory = ctypes.create_string_buffer(192)
     aligned = -(-ctypes.addressof(memory) // 64) * 64
-    rank, encode = len(boxes.shape), _library().cuTensorMapEncodeTiled
-    args = (
-        ctypes.c_void_p(aligned), _UINT16, rank, ctypes.c_void_p(address),
+    rank = len(boxes.shape)
+    _call(
+        _library().cuTensorMapEncodeTiled, ctypes.c_void_p(aligned), _UINT16, rank, ctypes.c_void_p(address),
         (ctypes.c_uint64 * rank)(*boxes.shape[::-1]), (ctypes.c_uint64 * rank)(*boxes.strides[::-1]),
         (ctypes.c_uint32 * rank)(*boxes.box[::-1]), (ctypes.c_uint32 * rank)(*[1] * rank),
         _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS,
     )  # fmt: skip
-    if encode(*args):
-        _retry(device, encode, args)
     return aligned, memory

@@ -143,7 +143,7 @@ class Plan:
                 )
             if self.device.type == "cuda" and (binary := _triton.load(kernel, self.device)) and programs:
                 parameters, slots = _triton.parameters(signature, self._parameters, self._zero)
-                launch = _driver.Launch(self._index, *binary, programs, self.gpu.dependent_launch, parameters)
+                launch = _driver.Launch(*binary, programs, self.gpu.dependent_launch, parameters)
                 placed = [(slot, self._tensors[name], boxes) for slot, (name, boxes) in zip(slots, maps, strict=True)]
                 self._direct.append(_DirectStep(launch, placed))
         if programs:
@@ -156,6 +156,8 @@ class Plan:
         if torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
                 return self.run(args, addresses)
+        if not _driver.thread.has_context:
+            _driver.bind_context(index)
         stream = torch._C._cuda_getCurrentRawStream(index)
         scratch = self.scratch_floats and torch._C._cuda_cudaCachingAllocator_raw_alloc(4 * self.scratch_floats, stream)
         try:
@@ -163,7 +165,7 @@ class Plan:
                 self._pack(self._addresses, 0, *addresses, scratch)
                 for launch, maps in self._direct:
                     if maps:
-                        held = [_driver.tensor_map(index, addresses[tensor], boxes) for _, tensor, boxes in maps]
+                        held = [_driver.tensor_map(addresses[tensor], boxes) for _, tensor, boxes in maps]
                         for (parameter, _, _), (address, _) in zip(maps, held, strict=True):
                             launch.parameters[parameter] = address
                     launch.start(stream)
