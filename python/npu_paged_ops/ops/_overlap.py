@@ -13,7 +13,7 @@ from npu_paged_ops.ops._signatures import Runner
 
 InPlace = Mapping[str, Collection[str]]  # for an output, the inputs that it may be
 
-_MAX_WORK = 100_000  # steps of numpy's search; slices and transposes of one pool take a handful
+_MAX_WORK: Any = 100_000  # steps of numpy's search; slices and transposes of one pool take a handful
 _MESSAGE = "{} is written, so it must not share memory with {}"
 
 
