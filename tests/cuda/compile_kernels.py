@@ -76,7 +76,7 @@ CASES = {
         True, F16, 64, index=torch.int64, window=300, sinks=torch.ones(8), softcap=30.0, return_lse=True
     ),
     "mla": mla,
-    "mla of several queries": lambda: mla(cu_seqlens_q=indices(3, dtype=torch.uint32), return_lse=True),
+    "mla of several queries": lambda: mla(dtype=F16, cu_seqlens_q=indices(3, dtype=torch.uint32), return_lse=True),
     "decode float8": lambda: attention(False, BF16, 128, cache=F8, k_scale=0.5, index=torch.int64),
     "store float8": lambda: elementwise(F8, k_scale=0.5, v_scale=torch.ones(2)),
     "copy float8": lambda: copies(F8),
@@ -98,6 +98,15 @@ def compile_case(case, gpu):
     return kernels
 
 
+def barrier_spread(kernel):
+    """The bytes from the first mbarrier to the end of shared memory. Triton puts the smallest allocations last."""
+    ptx = kernel.asm["ptx"]
+    sums = [
+        re.search(rf"add\.s32\s+{name}, %r\d+, (\d+);", ptx) for name in re.findall(r"mbarrier\.init\S* \[(%r\d+)", ptx)
+    ]
+    return max((kernel.metadata.shared - (int(found[1]) if found else 0) for found in sums), default=0)
+
+
 def main():
     gpu = GPUS[int(sys.argv[1])]
     for name, case in CASES.items():
@@ -111,6 +120,7 @@ def main():
             "case": name,
             "kernels": [kernel.name for kernel in kernels],
             "spare_shared_bytes": gpu.shared_bytes - max(kernel.metadata.shared for kernel in kernels),
+            "barrier_spread": max(map(barrier_spread, kernels)),
             "tensor_cores": "mma" in ptx,
             "hinted": "L2::cache_hint" in ptx,
             "tf32": "tf32" in ptx,

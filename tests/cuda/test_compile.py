@@ -33,6 +33,8 @@ def test_kernels_compile(capability):
     assert reports["decode"]["hinted"] == reports["mla of several queries"]["hinted"] == hopper
     for case, kernel in (("prefill", "prefill"), ("prefill options", "prefill"), ("mla of several queries", "mla")):
         assert (kernel if hopper else "attend_tiles") in reports[case]["kernels"]
+        # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
+        assert not hopper or 0 < reports[case]["barrier_spread"] < 1024, case
     for case, report in reports.items():
         assert report["spare_shared_bytes"] >= 0, case
         assert report["wide_loads"], case

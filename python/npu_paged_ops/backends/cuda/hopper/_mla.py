@@ -225,7 +225,7 @@ def _accumulate(t: gl.tuple, s: gl.tuple, rings: _Rings, RIGHT: gl.constexpr, C:
 def mla(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, latents: gl.tensor, ropes: gl.tensor) -> None:
     dtype: gl.constexpr = latents.dtype
     rings = _Rings(
-        new_tiles(4, 1),
+        new_tiles(4, C),
         new_ring(gl.allocate_shared_memory(dtype, [_LEFT_SLOTS, C.keys, _HALF], SWIZZLED), _LEFT_SLOTS, 1, 2),
         new_ring(gl.allocate_shared_memory(dtype, [_RIGHT_SLOTS, C.keys, _HALF], SWIZZLED), _RIGHT_SLOTS, 1, 1),
         gl.allocate_shared_memory(dtype, [_LEFT_SLOTS, C.keys, _ROPE], SWIZZLED),

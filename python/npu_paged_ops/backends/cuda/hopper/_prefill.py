@@ -227,7 +227,7 @@ def prefill(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, keys: gl.ten
     q = new_ring(gl.allocate_shared_memory(keys.dtype, [Q_SLOTS, ROWS, C.dv], SWIZZLED), Q_SLOTS, 32, 1)
     k = new_ring(gl.allocate_shared_memory(keys.dtype, [C.stages, C.keys, C.dv], SWIZZLED), C.stages, 1, C.consumers)
     v = new_ring(gl.allocate_shared_memory(keys.dtype, [C.stages, C.keys, C.dv], SWIZZLED), C.stages, 1, C.consumers)
-    rings, landed = _Rings(new_tiles(C.consumers + 3, C.consumers), q, k, v), new_barriers(C.stages, 1)
+    rings, landed = _Rings(new_tiles(C.consumers + 3, C), q, k, v), new_barriers(C.stages, 1)
     v_table = t.block_table if t.value_block_table is None else t.value_block_table
     v_strides = s.block_table if t.value_block_table is None else s.value_block_table
     hopper.fence_async_shared()

@@ -46,14 +46,16 @@ class Tiles(NamedTuple):
     ring: Ring
     claim: gl.shared_memory_descriptor  # a barrier: the loader is near the end of its tile
     totals: gl.shared_memory_descriptor  # for each slot and consumer, by warp
-    reported: gl.shared_memory_descriptor  # a barrier for each slot
+    reported: gl.shared_memory_descriptor  # a barrier for each slot; only if `C.optimistic`
 
 
 @gluon.jit
-def new_tiles(readers: gl.constexpr, consumers: gl.constexpr) -> Tiles:
+def new_tiles(readers: gl.constexpr, C: gl.constexpr) -> Tiles:
     fields = gl.allocate_shared_memory(gl.int32, [SLOTS * _PITCH, 1], PLAIN)
-    totals = gl.allocate_shared_memory(gl.int32, [SLOTS * consumers, 4], PLAIN)
-    return Tiles(new_ring(fields, SLOTS, 1, readers), new_barriers(1, 1), totals, new_barriers(SLOTS, consumers))
+    totals = gl.allocate_shared_memory(gl.int32, [SLOTS * C.consumers, 4], PLAIN)
+    ring, claim = new_ring(fields, SLOTS, 1, readers), new_barriers(1, 1)
+    # Triton gives the memory of a barrier that nothing uses to a buffer, where the barrier's state can then reappear.
+    return Tiles(ring, claim, totals, new_barriers(SLOTS, C.consumers) if C.optimistic else claim)
 
 
 @gluon.jit
