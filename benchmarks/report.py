@@ -140,16 +140,13 @@ def _against_plain(records: list[Record], before: str, after: str) -> str:
 
 
 def _portable(records: list[Record]) -> str:
-    if not records:
-        return ""
     columns: Columns = {
         "Portable kernel, us": lambda r: f"{_ours(r):.1f}",
         "Hopper kernel, us": lambda r: f"{_ours(r['plain']):.1f}",
         "Best peer, us": lambda r: f"{_best(r['plain'])[1]:.1f}",
         "Ratio, portable": lambda r: f"**{_best(r['plain'])[1] / _ours(r):.2f}**",
     }
-    words = "Other GPUs, and calls that the Hopper kernel does not take, get the portable kernel. On the same H100:"
-    return f"## The portable prefill kernel\n\n{words}\n\n{_table(records, columns)}"
+    return _table(records, columns)
 
 
 def _scale(records: list[Record]) -> str:
@@ -157,21 +154,14 @@ def _scale(records: list[Record]) -> str:
         before, after = r["plain"]["scratch_bytes"], r["scratch_bytes"]
         return f"{after / before:.2f}x" if before else "from none" if after else "none"
 
-    sizes: Columns = {
-        "Time, ms": lambda r: f"{_ours(r) / 1e3:.3f}",
-        "Scratch, MB": lambda r: f"{r['scratch_bytes'] / 1e6:.2f}",
-    }
-    growth: Columns = {
-        "Work grows": lambda r: f"{r['growth']:.2f}x",
-        "Time grows": lambda r: f"{_ours(r) / _ours(r['plain']):.2f}x",
+    columns: Columns = {
+        "Time, ms": lambda r: f"{_ours(r) / 1e3:.2f}",
+        "Scratch, MB": lambda r: f"{r['scratch_bytes'] / 1e6:.1f}",
+        "Work grows": lambda r: f"{r['growth']:.1f}x",
+        "Time grows": lambda r: f"{_ours(r) / _ours(r['plain']):.1f}x",
         "Scratch grows": scratch_growth,
     }
-    parts = []
-    if larger := _variants(records, r"-x\d+"):
-        parts += ["Larger rows, each against the row that it is named after:", _table(larger, sizes | growth)]
-    if extreme := [r for r in records if re.fullmatch(r"s\d+", r["row"])]:
-        parts += ["Extreme sizes:", _table(extreme, sizes)]
-    return "\n\n".join(["## Scale", *parts]) if parts else ""
+    return _table(_variants(records, "-x10"), columns)
 
 
 def _host(records: list[Record]) -> str:
@@ -207,9 +197,6 @@ def _engine(records: list[Record]) -> str:
 def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
     """What each page, and the chart, should hold."""
     peers, newer = _read(results / "h100-peers.jsonl"), _read(results / "h100-triton-3.9.jsonl")
-    options, scale = (
-        _read(p) if p.exists() else [] for p in (results / f"h100-{x}.jsonl" for x in ("options", "scale"))
-    )
     groups = _groups(peers)
     parts = {
         "headline": _headline(groups),
@@ -219,11 +206,9 @@ def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
         "prefill_options": _against_peers(groups["Prefill options"], flops=True),
         "mla": _against_peers(groups["MLA"], flops=True),
         "cache": _against_peers(groups["Cache and RoPE"]),
-        "options": _against_plain(
-            _variants(peers, "-(fp8|inv)") or _variants(options, "-(fp8|inv)"), "Without", "With"
-        ),
+        "options": _against_plain(_variants(peers, "-(fp8|inv)"), "Without", "With"),
         "portable": _portable(_variants(peers, "-portable")),
-        "scale": _scale(scale),
+        "scale": _scale(_read(results / "h100-scale.jsonl")),
         "atb": _atb(peers),
         "triton": _against_plain(
             _variants(newer, "", peers), *(f"Triton {x[0]['versions']['triton']}" for x in (peers, newer))
