@@ -3,6 +3,7 @@
 A slot out of range tells the backends apart: the reference raises, and a kernel skips it.
 """
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -110,4 +111,5 @@ def test_triton_on_cpu_tensors_asks_for_the_interpreter():
             rotate()
     """)
     assert done.returncode != 0
-    assert "TRITON_INTERPRET=1" in done.stderr.splitlines()[-1]
+    too_old = importlib.metadata.version("triton").startswith("3.5.")  # as PyTorch 2.9 brings
+    assert ("Triton 3.6 or later" if too_old else "TRITON_INTERPRET=1") in done.stderr.splitlines()[-1]
