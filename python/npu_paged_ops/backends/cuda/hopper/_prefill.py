@@ -138,6 +138,10 @@ def _steps(
     start: gl.tensor, stop: gl.tensor, MASKED: gl.constexpr, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     OPTIMISTIC: gl.constexpr = C.optimistic and not MASKED
+    # Left to itself, ptxas 13 packs the weights before the wait for P V, and must then copy them. With two consumers,
+    # it pays to weigh three quarters of the keys before that wait, and the rest between the packing instructions.
+    STAGED: gl.constexpr = OPTIMISTIC and PTXAS_13 and C.consumers == 2
+    EARLY: gl.constexpr = C.keys * 3 // 4
     p, acc, top, total = state
     if not MASKED:
         p = _weights.before_loop(p, item)
@@ -146,13 +150,19 @@ def _steps(
         scores = _softmax.cap(scores, n, C)
         if MASKED:
             scores = _softmax.mask(scores, n, tile, CONSUMER * ROWS, tile.last_block - step, C)
-        if OPTIMISTIC:
+        if STAGED:
+            weights, total = _softmax.weigh_keys(scores * _softmax.score_scale(n, C) - top[:, None], total, 0, EARLY, C)
+            _weights.keep_order(item + 1)
+        elif OPTIMISTIC:
             weights, total = _softmax.optimistic_step(scores, top, total, _softmax.score_scale(n, C), C)
         else:
             weights, decay, top, total = _softmax.softmax_step(scores, top, total, _softmax.score_scale(n, C), C)
         acc = hopper.warpgroup_mma_wait(0, [pending])
         release(rings.v, v_slot, True)
         if OPTIMISTIC:
+            _weights.keep_order(item)
+            if STAGED:
+                weights, total = _softmax.weigh_keys(weights, total, EARLY, C.keys, C)
             p = _weights.pack(weights, rings.q.data.dtype, acc)
         elif PTXAS_13:  # there, packing first would take registers that the product in flight still reads
             acc, p = _softmax.rescale(acc, decay), _weights.pack(weights, rings.q.data.dtype, acc)

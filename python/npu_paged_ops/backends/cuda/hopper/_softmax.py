@@ -129,6 +129,18 @@ def optimistic_step(
     return p, total + lane_sums(p, C)
 
 
+@gluon.jit
+def weigh_keys(x: gl.tensor, total: gl.tensor, START: gl.constexpr, STOP: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    """A part of `optimistic_step`: turns the exponents of a block's keys START..STOP into weights, and adds them up."""
+    key = 8 * gl.arange(0, C.keys // 8)[None, :, None, None]
+    chosen = (key >= START) & (key < STOP)  # known for each register, so choosing costs nothing
+    p = x.reshape([ROWS, C.keys // 8, 4, 2])
+    p = gl.where(chosen, gl.exp2(p), p)
+    sums = gl.sum(gl.sum(gl.where(chosen, p, -0.0), 1), 2)
+    total += gl.convert_layout(sums, total.type.layout, assert_trivial=True)
+    return gl.convert_layout(p.reshape(x.shape), x.type.layout, assert_trivial=True), total
+
+
 @gluon.constexpr_function
 def _rescale_asm(count: int) -> str:
     """Operands: a lane's results, its values, their factors. Values 0 and 2 are of its two rows."""

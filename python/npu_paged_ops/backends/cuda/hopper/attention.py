@@ -54,10 +54,24 @@ def _constants(call: AttentionCall, is_mla: bool) -> _Constants:
         consumers, keys, stages, query_stages, box, piece_cost = 2, 64, 2, 1, 64, 4.0
     bfloat16, capped = call.query.dtype == torch.bfloat16, call.softcap is not None
     return _Constants(
-        kv_heads, call.query.shape[1] // kv_heads, page, dv, dv, call.causal, call.window is not None, capped,
-        capped and bfloat16 and call.lse is None, bfloat16, 64 * consumers, keys, math.gcd(page, box), consumers,
-        stages, query_stages, piece_cost,
-    )  # fmt: skip
+        kv_heads=kv_heads,
+        group=call.query.shape[1] // kv_heads,
+        page=page,
+        dv=dv,
+        dv_padded=dv,
+        causal=call.causal,
+        windowed=call.window is not None,
+        capped=capped,
+        rough_tanh=capped and bfloat16 and call.lse is None,
+        optimistic=bfloat16,
+        rows=64 * consumers,
+        keys=keys,
+        box=math.gcd(page, box),
+        consumers=consumers,
+        stages=stages,
+        query_stages=query_stages,
+        piece_cost=piece_cost,
+    )
 
 
 def _boxes(cache: Tensor, box: int) -> Boxes:
