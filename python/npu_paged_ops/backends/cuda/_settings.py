@@ -101,6 +101,8 @@ def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     if gpu.capability == 90 and shape.streamed and max(shape.key_width, shape.value_width) <= 128:
         # No operand but the weights passes through registers, so two programs fit an SM, with a few spills. One's
         # products then run during the other's softmax.
+        if batch_invariant:  # it never splits, so a program may be alone on its SM, where it needs the third stage
+            return settings._replace(rows=64, warps=4, per_sm=2)
         return settings._replace(stages=2, per_sm=2, registers=128)
     return settings
 
