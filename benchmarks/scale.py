@@ -15,6 +15,7 @@ from benchmarks import problems, timing
 from benchmarks.rows import ROWS, Row
 from benchmarks.run import describe_machine
 
+_SUSTAINED_US = 40_000  # a GPU slows under a long load, so both sizes are repeated to fill at least this long a graph
 _MANY = (32,) * 10_000
 _ROWS = ROWS | {
     "s1": Row("s1", "1 x 104858", "decode", (104858,)),
@@ -37,7 +38,7 @@ def _ten_times(row: Row) -> Row:
     return replace(row, name=f"{row.name}-x10", work=work, lengths=lengths, query_lens=query_lens)
 
 
-def _measure(row: Row) -> tuple[dict[str, Any], int]:
+def _measure(row: Row, least_us: float) -> tuple[dict[str, Any], int]:
     """The record, and the work: arithmetic for attention, and otherwise bytes."""
     p = problems.build(row, row.pages[0], "cuda")
     copies = p.copies()
@@ -46,7 +47,7 @@ def _measure(row: Row) -> tuple[dict[str, Any], int]:
     p.ours(copies[0])
     scratch = torch.cuda.max_memory_allocated() - held
     record = {"row": row.name, "kind": row.kind, "work": row.work, "page": p.page, "scratch_bytes": scratch}
-    return record | {"us": {"ours": round(timing.device_time(p.ours, copies), 2)}}, p.flops or p.bytes_read
+    return record | {"us": {"ours": round(timing.device_time(p.ours, copies, least_us), 2)}}, p.flops or p.bytes_read
 
 
 def main() -> None:
@@ -56,7 +57,8 @@ def main() -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     with output.open("w") as raw, torch.inference_mode():
         for row in (_ROWS[name] for name in sorted(_LONGER + _WIDER)):
-            (small, work), (large, more_work) = _measure(row), _measure(_ten_times(row))
+            large, more_work = _measure(_ten_times(row), _SUSTAINED_US)
+            small, work = _measure(row, max(large["us"]["ours"], _SUSTAINED_US))
             torch.cuda.empty_cache()
             large["growth"] = round(more_work / work, 2)
             print(

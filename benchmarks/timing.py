@@ -11,11 +11,11 @@ import torch
 _LEAST_GRAPH_US = 1000  # a shorter graph goes round its inputs again, so that its own launch does not count
 
 
-def device_time(call: Callable[[Any], Any], copies: Sequence[Any]) -> float:
+def device_time(call: Callable[[Any], Any], copies: Sequence[Any], least_us: float = 0) -> float:
     """The median of 11 replays of one CUDA graph, whose calls rotate over `copies` so that L2 is cold."""
     call(copies[0])
     graph, results = _capture(call, copies)
-    rounds = math.ceil(_LEAST_GRAPH_US / _replay(graph, 1))
+    rounds = math.ceil(max(least_us, _LEAST_GRAPH_US) / _replay(graph, 1))
     if rounds > 1:
         graph, results = _capture(call, [*copies] * rounds)
     time.sleep(0.1)  # every contender starts from a rested power budget
