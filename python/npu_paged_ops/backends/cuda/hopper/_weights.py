@@ -43,12 +43,12 @@ def within_tile(p: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def keep_order(natural: gl.tensor) -> None:
-    """PTX: ptxas moves little across a loop, even this one, which a number that is not negative never enters."""
+def keep_order(count: gl.tensor) -> None:
+    """PTX: ptxas moves little across a loop, even this one, which is never entered, as `count` is not negative."""
     if PTXAS_13:
         gl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ge.s32 p, $1, 0; again: @p bra.uni done; nanosleep.u32 0; bra.uni again; done: }",
-            "=r,r", [natural], gl.int32, False, 1,
+            "=r,r", [count], gl.int32, False, 1,
         )  # fmt: skip
 
 
