@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks import problems, timing
+from benchmarks.memory import peak_bytes
 from benchmarks.rows import ROWS, Row
 from benchmarks.run import describe_machine
 
@@ -23,9 +24,11 @@ _ROWS = ROWS | {
     "s3": Row("s3", "10000 x 32", "decode", _MANY),
     "s4": Row("s4", "10000 x (2 new of 32)", "prefill", _MANY, (2,) * len(_MANY)),
     "s5": Row("s5", "load of 10000 x 32", "load", _MANY, kv_heads=2),
-}
+    "s6": Row("s6", "3000 x 256 in a table for 16384, batch invariant", "decode", (256,) * 3000, table_tokens=16384,
+              batch_invariant=True),
+}  # fmt: skip
 _LONGER = ("d1", "d2", "m2", "p1", "p2", "y4", "w1", "r1", "s1", "s2")
-_WIDER = ("d3", "d4", "d5", "d7", "m1", "p3", "p4", "g2", "s3", "s4", "s5")
+_WIDER = ("d3", "d4", "d5", "d7", "m1", "p3", "p4", "g2", "s3", "s4", "s5", "s6")
 
 
 def _ten_times(row: Row) -> Row:
@@ -42,10 +45,7 @@ def _measure(row: Row, least_us: float) -> tuple[dict[str, Any], int]:
     """The record, and the work: arithmetic for attention, and otherwise bytes."""
     p = problems.build(row, row.pages[0], "cuda")
     copies = p.copies()
-    held = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    p.ours(copies[0])
-    scratch = torch.cuda.max_memory_allocated() - held
+    scratch = peak_bytes("cuda", lambda: p.ours(copies[0]))
     record = {"row": row.name, "kind": row.kind, "work": row.work, "page": p.page, "scratch_bytes": scratch}
     return record | {"us": {"ours": round(timing.device_time(p.ours, copies, least_us), 2)}}, p.flops or p.bytes_read
 

@@ -5,11 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import npu_paged_ops
+from benchmarks.memory import peak_bytes
 from tests import oracle
 from tests.backend import F8, F16, Mirror, never
 from tests.calls import OPERATORS, assert_right, assert_unchanged, snapshot, valid_call
 from tests.cases import attention_case, expected_of, ints, offsets, randn, rope_tables
-from tests.memory import peak_bytes
 
 pytestmark = never("interpreter")
 

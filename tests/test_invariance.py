@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from npu_paged_ops.ops._operator import forget_signatures
 from tests import oracle
 from tests.backend import BF16, F8, F16, F32, never, only
 from tests.cases import attend, attention_case, check_attention, ints, mla_case, offsets
@@ -72,6 +73,28 @@ def test_bits_do_not_depend_on_the_batch(backend, several, build, dtype, setting
     for seqs, width in choices if backend.slow else [*choices, ([3], 69), ([3, 1] * 10, pages)]:
         part, rows = sub_batch(case, seqs, width)
         assert_same_rows(attend(backend, part), whole, rows)
+
+
+@only("interpreter", "cuda")
+@pytest.mark.parametrize("mla", [False, True], ids=["attention", "mla"])
+def test_a_batch_that_is_served_in_slices_keeps_its_bits(backend, monkeypatch, mla):
+    from npu_paged_ops.backends.cuda import _slices
+
+    lengths = [40, 530, 0, 7, 20]
+    if mla:
+        case = mla_case(lengths, None, batch_invariant=True)
+    else:
+        case = attention_case(lengths, None, heads=2, kv_heads=1, batch_invariant=True, bias=torch.randn(5, 1, 530))
+        case["value_block_table"] = case["block_table"].clone()
+    whole = check_attention(backend, case)
+
+    sizes, plan = [], _slices.Slices.__init__
+    monkeypatch.setattr(_slices.Slices, "__init__", lambda *args: sizes.append(args[-1]) or plan(*args))
+    monkeypatch.setattr(_slices, "MAX_SCRATCH_FLOATS", 5 * whole[0][0].numel())  # two pieces of two sequences
+    forget_signatures()
+    assert_same_rows(attend(backend, case), whole)
+    forget_signatures()
+    assert sizes == [2]
 
 
 @only("cuda", "interpreter")

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import npu_paged_ops
+from benchmarks.memory import peak_bytes
 from tests import oracle
 from tests.backend import F16, only
 from tests.cases import ints, offsets
-from tests.memory import peak_bytes
 
 LENGTH = 16384
 

@@ -5,14 +5,14 @@ import torch
 from filelock import FileLock
 
 import npu_paged_ops as ops
+from benchmarks.memory import peak_bytes
 from tests import oracle
 from tests.backend import BF16, only
 from tests.cases import offsets
-from tests.memory import peak_bytes
 
 pytestmark = only("cuda")
 
-MAX_SCRATCH = 80 << 20
+MAX_SCRATCH, MAX_INVARIANT_SCRATCH = 80 << 20, 1 << 30
 
 
 @pytest.fixture(autouse=True)
@@ -43,11 +43,11 @@ def paged(lengths, page=16, kv_heads=2, d=128, spare_blocks=0):
     return *caches, table, lengths
 
 
-def attend(operator, query, *arguments, **options):
+def attend(operator, query, *arguments, scratch=MAX_SCRATCH, **options):
     """`(out, lse)`, from a call whose scratch stays within what the docs state."""
     out, results = torch.full_like(query, torch.nan), []
     peak = peak_bytes("cuda", lambda: results.extend(operator(query, *arguments, out=out, return_lse=True, **options)))
-    assert peak - results[1].nbytes < MAX_SCRATCH
+    assert peak - results[1].nbytes <= scratch
     assert out.isfinite().all()
     return results
 
@@ -89,6 +89,8 @@ def test_a_hundred_thousand_sequences():
 
     query = randn(batch, 8, 128)
     assert_rows_right(attend(ops.paged_decode, query, *case), sample, oracle.paged_decode(query[sample], *sampled))
+    result = attend(ops.paged_decode, query, *case, scratch=MAX_INVARIANT_SCRATCH, batch_invariant=True)
+    assert_rows_right(result, sample, oracle.paged_decode(query[sample], *sampled))
 
     query, rows = randn(2 * batch, 8, 128), torch.stack([2 * sample, 2 * sample + 1], 1).flatten()
     result = attend(ops.paged_prefill, query, *case, offsets([2] * batch).cuda())

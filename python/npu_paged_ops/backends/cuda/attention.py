@@ -11,6 +11,7 @@ from npu_paged_ops.backends.cuda._by_tiles import attend_tiles, join_tiles
 from npu_paged_ops.backends.cuda._path import takes_hopper_path
 from npu_paged_ops.backends.cuda._plan import Plan, SharedMemoryExceeded, is_aligned, same_names
 from npu_paged_ops.backends.cuda._settings import Settings, cdiv, power_of_2_above, power_of_2_below
+from npu_paged_ops.backends.cuda._slices import Slices, within_scratch
 from npu_paged_ops.ops._limits import MAX_SIZE
 from npu_paged_ops.ops.attention import AttentionCall
 
@@ -75,7 +76,11 @@ class _Constants:
     dependent_launch: bool
 
 
-def paged_attention(call: AttentionCall) -> Plan:
+def paged_attention(call: AttentionCall) -> Plan | Slices:
+    return within_scratch(call, _plan)
+
+
+def _plan(call: AttentionCall) -> Plan:
     return plan_attention(call, call, {**same_names(*DATA), "q_rope": None, "rope_cache": None}, same_names(*OTHERS))
 
 
