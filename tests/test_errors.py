@@ -9,7 +9,7 @@ import npu_paged_ops
 from tests import oracle
 from tests.backend import F8, Mirror, only
 from tests.calls import OPERATORS, WRITTEN, assert_unchanged, full_call, snapshot, tensors_of, valid_call
-from tests.cases import D, spaced
+from tests.cases import D, ints, spaced
 
 EVERY_OPERATOR = pytest.mark.parametrize("operator", OPERATORS)
 
@@ -189,6 +189,24 @@ def test_a_call_past_a_limit_is_refused_at_once(backend, operator, shapes, name)
         getattr(npu_paged_ops, operator)(**huge)
     mirror.pull()
     assert_unchanged(case, before)
+
+
+@pytest.mark.parametrize(
+    ("operator", "name"),
+    [("paged_decode", "query"), ("paged_prefill", "query"), ("mla_decode", "q_nope"), ("rope", "x"),
+     ("merge_attention", "out_a")],
+)  # fmt: skip
+def test_a_limit_is_named_when_the_output_cannot_be_allocated(operator, name):
+    case = {field: x for field, x in valid_call(operator).items() if field != "out"}
+    case[name] = case[name][:1].expand(2**50, -1, -1)
+    with pytest.raises(ValueError, match=rf"{name} must .*2\^30"):
+        getattr(npu_paged_ops, operator)(**case)
+
+
+def test_a_load_past_the_limit_allocates_nothing():
+    cache, table = torch.zeros(1, 16, 2, D), ints([[0]]).expand(64, 2**20)
+    with pytest.raises(ValueError, match=r"context_lens must .*2\^30"):
+        npu_paged_ops.paged_cache_load(cache, cache, table, ints([2**24] * 64))
 
 
 def test_checks_guard_the_private_operators(backend):

@@ -83,6 +83,37 @@ def test_blocks_of_keys_and_values_that_alternate_in_one_pool(backend):
     oracle.assert_same_bits(pool[[0, 2, 1, 3], [5, 0, 5, 0]], torch.cat([key, value]))
 
 
+@pytest.mark.parametrize("operator", ["paged_cache_store", "rope_and_store"])
+def test_caches_that_share_blocks_without_alternating(backend, operator):
+    case = valid_call(operator)
+    pool = torch.cat([case["key_cache"], case["key_cache"][:2]])
+    assert_refused(
+        backend, operator, case | {"key_cache": pool[:-2], "value_cache": pool[2:]}, "key_cache", "value_cache"
+    )
+
+
+def test_slots_that_collide_in_alternating_blocks():
+    """Slot 21's key would lie on slot 5's value."""
+    pool, (key, value) = torch.zeros(4, 16, 2, D, dtype=F16), randn(2, 2, 2, D)
+    with pytest.raises(ValueError, match=r"slot_mapping\[1\] must be in every other block"):
+        npu_paged_ops.paged_cache_store(key, value, pool[:-1], pool[1:], ints([5, 21]))
+    assert not pool.any()
+
+
+@pytest.mark.parametrize("strides", [(40 * D, D // 2, 1), (D, 2 * D, 1), (3 * D, 3 * D // 2, 1), (D // 2, 40 * D, 1)])
+def test_an_output_that_overlaps_itself(backend, strides):
+    """However much room another axis leaves."""
+    case = valid_call("rope")
+    case["out"] = torch.zeros(200 * D, dtype=F16).as_strided(case["x"].shape, strides)
+    assert_refused(backend, "rope", case, "out")
+
+
+def test_an_output_whose_axes_interleave(backend):
+    case = valid_call("rope")
+    case["out"] = torch.zeros(200 * D, dtype=F16).as_strided(case["x"].shape, (2 * D, 3 * D, 1))
+    assert_right("rope", snapshot(case), case, backend.rope(**case))
+
+
 def test_the_vendors_rope_on_a_query_and_key_that_overlap():
     qk, table = randn(3, 6 * D), torch.cat(rope_tables(3, D, F16), 1)
     before = qk.clone()

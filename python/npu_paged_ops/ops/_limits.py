@@ -1,7 +1,8 @@
 """The largest call that any device takes. Kernels count tokens and rows in 32 bits; only offsets have 64."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 MAX_SIZE = 1 << 30  # so that a position, with a tile or a window added, stays within int32
@@ -17,3 +18,12 @@ def check(tensors: Mapping[str, Tensor]) -> None:
             raise ValueError(f"{name} must have fewer than 2^30 tokens times heads, got shape {list(x.shape)}")
         if name.endswith("block_table") and x.shape[1] * page >= MAX_SIZE:
             raise ValueError(f"a row of {name} must hold fewer than 2^30 tokens, got {x.shape[1]} pages of {page}")
+
+
+def new_output(name: str, x: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """An output that the argument `x` sizes. It is made before `check` runs, so a failure may be that limit's."""
+    try:
+        return x.new_empty(shape) if dtype is None else x.new_empty(shape, dtype=dtype)
+    except RuntimeError:
+        check({name: x})
+        raise

@@ -46,6 +46,19 @@ def _share_memory(a: _Layout, b: _Layout, distance: int) -> bool:
         return False
 
 
+def _overlaps_itself(x: _Layout) -> bool:
+    """Two elements first differ in some axis. Moved alike, they have index 0 in the axes before, and one in it too."""
+    return any(
+        _share_memory(
+            _Layout((size - 1, *x.shape[axis + 1 :]), x.strides[axis:], x.itemsize),
+            _Layout(x.shape[axis + 1 :], x.strides[axis + 1 :], x.itemsize),
+            x.strides[axis],
+        )
+        for axis, size in enumerate(x.shape)
+        if size > 1
+    )
+
+
 def refuse(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
     """For two tensors that no one operator sees together."""
     if x.untyped_storage().data_ptr() == other.untyped_storage().data_ptr():
@@ -60,6 +73,9 @@ def guarded(run: Runner, tensors: Mapping[str, Tensor], written: Collection[str]
     """
     names, layouts = list(tensors), [_Layout.of(x) for x in tensors.values()]
     extents = {i: layout.extent for i, layout in enumerate(layouts) if 0 not in layout.shape}
+    for name, x in tensors.items():
+        if name in written and not x.is_contiguous() and _overlaps_itself(_Layout.of(x)):
+            raise ValueError(_MESSAGE.format(name, "itself") + f", got strides {list(x.stride())}")
     pairs = [
         (i, j, -extents[i], extents[j])
         for i, j in itertools.permutations(extents, 2)
@@ -71,7 +87,7 @@ def guarded(run: Runner, tensors: Mapping[str, Tensor], written: Collection[str]
         a, b, may_be = layouts[i], layouts[j], names[j] in in_place.get(names[i], ())
         if may_be and distance == 0 and a == b:
             return
-        if (names[i], names[j]) == ("value_cache", "key_cache"):
+        if (names[i], names[j]) == ("value_cache", "key_cache") and abs(distance) == a.strides[0] == b.strides[0]:
             # K's blocks may alternate with V's in one pool, each cache a view of nearly all of it. The caller then
             # leaves every other block id unused. A slot's own K and V must still lie apart.
             a, b = (x._replace(shape=(1, *x.shape[1:])) for x in (a, b))

@@ -40,9 +40,19 @@ def pages(name: str, table: Tensor, starts: Tensor, stops: Tensor, cache: Tensor
     _refuse(name, ids, used & ((ids < 0) | (ids >= blocks)), f"one of the cache's {blocks} block ids", IndexError)
 
 
-def slots(slot_mapping: Tensor, cache: Tensor) -> None:
-    values, count = on_host(slot_mapping), cache.shape[0] * cache.shape[1]
+def slots(slot_mapping: Tensor, key_cache: Tensor, value_cache: Tensor | None) -> None:
+    blocks, page = key_cache.shape[:2]
+    values, count = on_host(slot_mapping), blocks * page
     _refuse("slot_mapping", values, values >= count, f"negative or one of the cache's {count} slots", IndexError)
+    if value_cache is not None and _blocks_alternate(key_cache, value_cache):
+        taken = (values >= page) & torch.isin(values - page, values)
+        _refuse("slot_mapping", values, taken, "in every other block, as the caches' blocks alternate", ValueError)
+
+
+def _blocks_alternate(a: Tensor, b: Tensor) -> bool:
+    """Whether a block of one cache is the next block of the other."""
+    step = a.stride(0) * a.itemsize
+    return abs(a.data_ptr() - b.data_ptr()) == step == b.stride(0) * b.itemsize
 
 
 def contexts(

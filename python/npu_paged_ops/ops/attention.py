@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _values, _views
+from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
 
@@ -99,7 +99,7 @@ def paged_decode(
 
 
 def _new_output(query: Tensor, value_cache: Tensor) -> Tensor:
-    return query.new_empty((*query.shape[:2], *value_cache.shape[3:]))
+    return _limits.new_output("query", query, (*query.shape[:2], *value_cache.shape[3:]))
 
 
 def _attend(
@@ -117,7 +117,8 @@ def _attend(
     k_tensor, k_number = _arguments.scale("k_scale", k_scale)
     v_tensor, v_number = _arguments.scale("v_scale", v_scale)
     written = _new_output(query, value_cache) if out is None else _views.stand_in(out)
-    lse = query.new_empty(query.shape[:2], dtype=torch.float32) if _arguments.flag("return_lse", return_lse) else None
+    return_lse = _arguments.flag("return_lse", return_lse)
+    lse = _limits.new_output("query", query, query.shape[:2], torch.float32) if return_lse else None
     _OPERATOR(
         query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, value_block_table, sinks, alibi_slopes,
         bias, k_tensor, v_tensor, written, lse, k_number, v_number,

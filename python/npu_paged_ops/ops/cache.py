@@ -41,7 +41,7 @@ def paged_cache_load(
         page, kv_heads, d, dv = _check_source(key_cache, value_cache, block_table, context_lens, cumsum, kv_layout)
         given = v if k is None else k
         if given is None:
-            rows, filled = _count_rows(block_table, context_lens, cumsum, page)
+            rows, filled = _count_rows(block_table, context_lens, cumsum, page, kv_heads)
         else:
             rows, filled = given.shape[0] if given.dim() else 0, False
         allocate = torch.empty if filled else torch.zeros
@@ -107,7 +107,7 @@ class StoreCall(NamedTuple):
     kv_layout: str
 
 
-def _count_rows(block_table: Tensor, context_lens: Tensor, cumsum: bool, page: int) -> tuple[Any, bool]:
+def _count_rows(block_table: Tensor, context_lens: Tensor, cumsum: bool, page: int, kv_heads: int) -> tuple[Any, bool]:
     """The rows that a load needs, and whether it is known to fill them all."""
     if torch.compiler.is_compiling():
         rows = (context_lens[-1].long() if cumsum else context_lens.long().sum()).item()
@@ -117,7 +117,10 @@ def _count_rows(block_table: Tensor, context_lens: Tensor, cumsum: bool, page: i
     lengths = _values.offsets("context_lens", counts, _limits.MAX_SIZE - 1, "row offsets") if cumsum else counts
     _values.capacity("context_lens", lengths, "block_table", block_table, page)
     first = int(counts[0]) if cumsum else 0
-    return first + int(lengths.sum()), first == 0
+    rows = first + int(lengths.sum())
+    if rows * kv_heads >= _limits.MAX_SIZE:
+        raise ValueError(f"context_lens must ask for fewer than 2^30 tokens times heads, got {rows} x {kv_heads}")
+    return rows, first == 0
 
 
 def _check_source(
@@ -217,5 +220,5 @@ _STORE = Operator(
     "Tensor? k_scale, Tensor? v_scale, float? k_scale_number, float? v_scale_number, str kv_layout) -> ()",
     StoreCall,
     check_store,
-    lambda call: _values.slots(call.slot_mapping, call.key_cache),
+    lambda call: _values.slots(call.slot_mapping, call.key_cache, call.value_cache),
 ).overload

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks
+from npu_paged_ops.ops import _arguments, _checks, _limits
 from npu_paged_ops.ops._operator import Operator
 
 
@@ -20,7 +20,7 @@ def merge_attention(
     A part whose LSE is -inf is empty: its `out` is ignored. Two empty parts give 0 and -inf.
     """
     _arguments.tensors({"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}, {})
-    out, lse = out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
+    out, lse = _limits.new_output("out_a", out_a, out_a.shape), _limits.new_output("lse_a", lse_a, lse_a.shape)
     _OPERATOR(out_a, lse_a, out_b, lse_b, out, lse)
     return out, lse
 

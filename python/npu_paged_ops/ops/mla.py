@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _values, _views
+from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops.attention import AttentionCall, plain_call
 
@@ -34,8 +34,9 @@ def mla_decode(
          "block_table": block_table, "context_lens": context_lens},
         {"cu_seqlens_q": cu_seqlens_q, "out": out},
     )  # fmt: skip
-    written = q_nope.new_empty(q_nope.shape) if out is None else _views.stand_in(out)
-    lse = q_nope.new_empty(q_nope.shape[:2], dtype=torch.float32) if _arguments.flag("return_lse", return_lse) else None
+    written = _limits.new_output("q_nope", q_nope, q_nope.shape) if out is None else _views.stand_in(out)
+    return_lse = _arguments.flag("return_lse", return_lse)
+    lse = _limits.new_output("q_nope", q_nope, q_nope.shape[:2], torch.float32) if return_lse else None
     _OPERATOR(
         q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, cu_seqlens_q, written, lse,
         _arguments.real("scale", scale), _arguments.flag("batch_invariant", batch_invariant),

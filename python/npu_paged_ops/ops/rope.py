@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _values, _views
+from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops.cache import StoreCall, check_store
@@ -26,7 +26,7 @@ def rope(
     The tables are in the dtype of `x`, or float32. `out=x` works in place.
     """
     _arguments.tensors({"x": x, "positions": positions, "cos": cos, "sin": sin}, {"out": out})
-    written = x.new_empty(x.shape) if out is None else _views.stand_in(out)
+    written = _limits.new_output("x", x, x.shape) if out is None else _views.stand_in(out)
     _ROPE(x, positions, cos, sin, written, _arguments.text("style", style))
     return _views.write_back(out, written)
 
@@ -144,7 +144,7 @@ def _check_positions(call: RopeCall | RopeAndStoreCall) -> None:
 
 def _check_positions_and_slots(call: RopeAndStoreCall) -> None:
     _check_positions(call)
-    _values.slots(call.slot_mapping, call.key_cache)
+    _values.slots(call.slot_mapping, call.key_cache, call.value_cache)
 
 
 _ROPE = Operator(
