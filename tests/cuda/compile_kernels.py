@@ -83,6 +83,12 @@ CASES = {
     "store": lambda: elementwise(BF16),
     "rope and merge": rope_and_merge,
 }
+SM_90_CASES = {  # each takes code or settings that no case above does
+    "prefill 64": lambda: attention(True, BF16, 64),
+    "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),
+    "prefill invariant": lambda: attention(True, BF16, 128, batch_invariant=True),
+    "mla of 128 heads": lambda: mla(heads=128),
+}
 
 
 def compile_case(case, gpu):
@@ -109,7 +115,7 @@ def barrier_spread(kernel):
 
 def main():
     gpu = GPUS[int(sys.argv[1])]
-    for name, case in CASES.items():
+    for name, case in (CASES | SM_90_CASES if gpu.capability == 90 else CASES).items():
         try:
             kernels = compile_case(case, gpu)
         except NotImplementedError as error:

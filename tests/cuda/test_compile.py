@@ -31,8 +31,12 @@ def test_kernels_compile(capability):
     assert {"decode float32 576", "prefill float32 576", "copy float8"} <= reports.keys()
     hopper = capability == 90 and triton.__version__.startswith(("3.6.", "3.9."))
     assert reports["decode"]["hinted"] == reports["mla of several queries"]["hinted"] == hopper
-    for case, kernel in (("prefill", "prefill"), ("prefill options", "prefill"), ("mla of several queries", "mla")):
-        assert (kernel if hopper else "attend_tiles") in reports[case]["kernels"]
+    tuned = ["prefill", "prefill options", "mla of several queries"]
+    if capability == 90:
+        tuned += ["prefill 64", "prefill 256 capped", "mla of 128 heads"]
+        assert reports["prefill invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
+    for case in tuned:
+        assert (case.split()[0] if hopper else "attend_tiles") in reports[case]["kernels"]
         # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
         assert not hopper or 0 < reports[case]["barrier_spread"] < 1024, case
     for case, report in reports.items():
