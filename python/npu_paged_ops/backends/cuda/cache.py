@@ -98,6 +98,20 @@ def _sequence_rows(t: tl.tuple, s: tl.tuple, n: tl.tuple, seq: tl.tensor, C: tl.
 
 
 @triton.jit
+def _skip_sequences(t: tl.tuple, s: tl.tuple, n: tl.tuple, row: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """How many sequences, in whole steps, end before `row`, and their rows. A sum costs far less than a prefix sum."""
+    seqs, rows = tl.cast(0, tl.int32), row * 0
+    if not C.cumsum:
+        goes_on = n.batch > SCAN
+        while goes_on:
+            after = rows + tl.sum(_sequence_rows(t, s, n, seqs + tl.arange(0, SCAN), C)[0])
+            if after <= row:
+                seqs, rows = seqs + SCAN, after
+            goes_on = (after <= row) & (seqs < n.batch)
+    return seqs, rows
+
+
+@triton.jit
 def _read_rows(source: tl.tensor, live: tl.tensor, HEAD: tl.constexpr) -> tl.tuple:
     steps: tl.tuple = ()
     for start in tl.static_range(0, HEAD.size, HEAD.width):
@@ -131,9 +145,11 @@ def _load(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
     low = tl.program_id(0).to(tl.int64) * n.chunk
     high = tl.minimum(low + n.chunk, n.rows)
 
-    first_seq, last_seq, before, start = n.batch, tl.cast(-1, tl.int32), low * 0, low * 0
-    for base in range(0, n.batch, SCAN):
+    base, before = _skip_sequences(t, s, n, low, C)
+    first_seq, last_seq, start = n.batch, tl.cast(-1, tl.int32), before
+    while (base < n.batch) & (before < high):
         seqs = base + tl.arange(0, SCAN)
+        base += SCAN
         counts, starts = _sequence_rows(t, s, n, seqs, C)
         if not C.cumsum:
             starts = before + tl.cumsum(counts, 0) - counts
