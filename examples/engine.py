@@ -127,6 +127,7 @@ class DecodeGraph:
             model(padding, cache)  # a first call may compile or set up a library, which a capture does not allow
             with torch.cuda.graph(self.graph, stream=stream):
                 self.logits = model(padding, cache)
+        self.graph.replay()  # PyTorch's cudaMallocAsync backend cannot free the output of a graph that never ran
 
     def replay(self, batch: Batch) -> Tensor:
         for captured, new in zip(self.inputs, batch, strict=True):
