@@ -77,7 +77,7 @@ void PagedAttention(const at::Tensor& query, const at::Tensor& keyCache, const a
     args.causal = causal;
     args.scoreFactor = scoreFactor;
     args.valueFactor = valueFactor;
-    args.softcap = softcap ? std::clamp(*softcap, 1e-20, 1e20) : 0.0;  // so that float32 holds a score over it
+    args.softcap = softcap.value_or(0.0);
     Enqueue("npo_attention", args, out, batchInvariant);
 }
 

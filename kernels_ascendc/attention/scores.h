@@ -53,10 +53,9 @@ public:
 
     // `s` holds the part's rows from `row` on. `blocks` is scratch for Spread.
     __aicore__ inline void Adjust(const Rows<float>& s, uint32_t row, const LocalTensor<float>& blocks) {
+        Update<Op::kMul>(s, factor_);
         if (args_.softcap > 0.0f) {
             Cap(s);
-        } else {
-            Update<Op::kMul>(s, factor_);
         }
         if (Given(args_.slopes)) {
             SubtractDistances(s, row, blocks);
@@ -74,31 +73,33 @@ private:
         return like.In(scratch_[index * args_.tiling.chunkValues]);
     }
 
-    // tanh x = 2t / (1 + t^2), where t = tanh(x / 2) = n / d is Pade's [7/6] approximant. Unlike a formula in exp(x),
-    // this keeps its relative accuracy near 0, which a large cap magnifies. Beyond 9, tanh is 1 in float32.
+    // tanh 2x = 2t / (1 + t^2), where t = tanh x = x n / d is Pade's [7/6] approximant. With x = s / (2 cap), the
+    // capped score is s n d / (d^2 + x^2 n^2). Unlike a formula in exp(x), this keeps its relative accuracy near 0,
+    // even where a large cap makes x underflow. Beyond 9, tanh is 1 in float32.
     __aicore__ inline void Cap(const Rows<float>& s) {
         const Rows<float> square = Temporary(s, 0);
         const Rows<float> n = Temporary(s, 1);
         const Rows<float> d = Temporary(s, 2);
-        Update<Op::kMul>(s, 0.5f * factor_ / args_.softcap);
-        Update<Op::kMin>(s, 4.5f);
-        Update<Op::kMax>(s, -4.5f);
-        Apply<Op::kMul>(square, s, s);
-        Cubic(n, square, 1.0f, 378.0f, 17325.0f);
-        Cubic(d, square, 28.0f, 3150.0f, 62370.0f);
-        Update<Op::kMul>(n, s);
-        Apply<Op::kMul>(s, n, d);
-        Update<Op::kMul>(n, n);
+        Update<Op::kMin>(s, 9.0f * args_.softcap);
+        Update<Op::kMax>(s, -9.0f * args_.softcap);
+        Apply<Op::kMul>(square, s, 0.5f / args_.softcap);
+        Update<Op::kMul>(square, square);
+        Apply<Op::kAdd>(n, square, 378.0f);
+        FinishCubic(n, square, 17325.0f);
+        Apply<Op::kMul>(d, square, 28.0f);
+        Update<Op::kAdd>(d, 3150.0f);
+        FinishCubic(d, square, 62370.0f);
+        Update<Op::kMul>(square, n);
+        Update<Op::kMul>(square, n);
+        Update<Op::kMul>(n, d);
         Update<Op::kMul>(d, d);
-        Update<Op::kAdd>(d, n);
-        Update<Op::kDiv>(s, d);
-        Update<Op::kMul>(s, 2.0f * args_.softcap);
+        Update<Op::kAdd>(d, square);
+        Update<Op::kDiv>(n, d);
+        Update<Op::kMul>(s, n);
     }
 
-    // y = a x^3 + b x^2 + c x + 135135
-    __aicore__ inline void Cubic(const Rows<float>& y, const Rows<float>& x, float a, float b, float c) {
-        Apply<Op::kMul>(y, x, a);
-        Update<Op::kAdd>(y, b);
+    // y = y x^2 + c x + 135135
+    __aicore__ inline void FinishCubic(const Rows<float>& y, const Rows<float>& x, float c) {
         Update<Op::kMul>(y, x);
         Update<Op::kAdd>(y, c);
         Update<Op::kMul>(y, x);
