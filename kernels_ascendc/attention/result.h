@@ -6,10 +6,29 @@
 
 namespace npo {
 
+// A key's weight is exp(score - max) times this. Without it, float16 would round the weights under 2^-25 to 0, and a
+// long context has enough of them to matter. The sums and the products both carry it, so it cancels in their quotient.
+template <typename T>
+inline constexpr float kWeightGain = 1.0f;
+
+template <>
+inline constexpr float kWeightGain<half> = 32768.0f;
+
+// From score - max. Subtracting the gain's logarithm from the maximum instead would be free, but a large maximum rounds
+// it away, or up until the weights overflow.
+template <typename T>
+__aicore__ inline void Weigh(const Rows<float>& x) {
+    constexpr float gain = kWeightGain<T>;
+    Update<Op::kExp>(x);
+    if constexpr (gain != 1.0f) {
+        Update<Op::kMul>(x, gain);
+    }
+}
+
 // Of each row's scores so far. The maximum is never below kLowest, so a row with no visible key has sum 0, not NaN.
 struct Totals {
     Rows<float> max;
-    Rows<float> sum;  // of exp(score - max)
+    Rows<float> sum;  // of the weights
 };
 
 // Owns the buffers through which all of a vector core's matrices come and go.
@@ -123,7 +142,7 @@ private:
         Apply<Op::kSub>(decay, totals.max, max);
         Update<Op::kExp>(decay);
         Update<Op::kSub>(sinks, max);
-        Update<Op::kExp>(sinks);
+        Weigh<T>(sinks);
         Update<Op::kMul>(totals.sum, decay);
         Update<Op::kAdd>(totals.sum, sinks);
         Convert(totals.max, max);
@@ -132,7 +151,7 @@ private:
 
     __aicore__ inline void WriteLse(const Tile& tile, const Totals& totals) {
         const Rows<float> lse = Temporary(1, tile.RowCount());
-        Convert(lse, totals.sum);
+        Apply<Op::kMul>(lse, totals.sum, 1.0f / kWeightGain<T>);
         Update<Op::kLn>(lse);
         Update<Op::kAdd>(lse, totals.max);
         const uint32_t slot = out.Acquire();

@@ -118,7 +118,7 @@ private:
             Update<Op::kMax>(max, State(step.parity ^ 1, kMax, rows.first, rows.count));
         }
         Update<Op::kSub>(s, Spread(result_.blocks, max));
-        Update<Op::kExp>(s);
+        Weigh<T>(s);
 
         const uint32_t out = result_.out.Acquire();
         const Rows<T> weights = s.In(result_.out.template At<T>(out));
