@@ -14,6 +14,7 @@ from npu_paged_ops.ops.attention import AttentionCall
 
 _CHUNK = 1 << 20  # elements of keys, or of scores, in hand at once: about what a processor's cache holds
 _MIN_ROWS = 256  # fewer rows than this make a slow matrix product
+_MOST_TERMS = 4096  # keys in one product: a longer running sum in float32 would drop small weights after a large one
 
 Reader = Callable[[int, int, int, slice], tuple[Tensor, Tensor]]  # (seq, start, stop, KV heads) -> K, V
 
@@ -99,7 +100,8 @@ def _attend_chunk(call: AttentionCall, rows: slice, shift: int, band: slice, see
 
     needs_lse = call.lse is not None or call.sinks is not None or call.bias is not None
     weights = torch.softmax(scores, -1, out=None if needs_lse else scores)  # a second buffer would not stay in cache
-    out = (weights.view(*grouped.shape[:2], -1) @ v).mul_(call.value_factor)
+    parts = zip(weights.view(*grouped.shape[:2], -1).split(_MOST_TERMS, -1), v.split(_MOST_TERMS, 1), strict=True)
+    out = sum(w @ x for w, x in parts).mul_(call.value_factor)
     if call.v_scale is not None:
         out *= _per_kv_head(call.v_scale, band)
     out = out.view(*q.shape[:2], -1)
@@ -107,9 +109,10 @@ def _attend_chunk(call: AttentionCall, rows: slice, shift: int, band: slice, see
     if needs_lse:
         lse = scores.logsumexp(-1, keepdim=True)
         hidden = lse == -math.inf  # a bias can hide a whole row
-        if call.sinks is not None:  # a sink is one more key, whose value is 0
+        if call.sinks is not None:  # a sink is one more key, whose value is 0. A huge `lse` is too coarse for its share
             sinks = call.sinks[heads, None, None]
-            out *= torch.sigmoid(lse - sinks)
+            top = scores.amax(-1, keepdim=True)
+            out *= torch.sigmoid(top - sinks - weights.amax(-1, keepdim=True).log())
             lse = torch.logaddexp(lse, sinks)
         out.masked_fill_(hidden, 0)
         if call.lse is not None:
