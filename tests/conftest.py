@@ -29,7 +29,7 @@ def pytest_configure(config):
     if config.getoption("--portable"):
         from npu_paged_ops.backends.cuda import attention
 
-        attention.takes_hopper_path = lambda *args: False
+        attention.why_not_hopper = lambda *args: "a run without --portable"
     for line in (
         "reference: runs the reference backend on CPU tensors",
         "interpreter: runs the Triton kernels on CPU tensors, in Triton's interpreter",

@@ -152,7 +152,7 @@ def test_a_table_that_is_no_dense_tensor(change, error, cause):
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode, lambda: torch.autocast("cpu")])
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_repeated_call_is_known_by_the_quick_check(monkeypatch, mode, in_place):
-    """Also after a warm-up in another mode. Only the slow check uses `torch`, and would fail without it."""
+    """Also after a warm-up in another mode. Only the slow check uses `Geometry`, and would fail without it."""
 
     def call():
         case = valid_call("rope")
@@ -161,5 +161,5 @@ def test_a_repeated_call_is_known_by_the_quick_check(monkeypatch, mode, in_place
     call()
     with mode():
         call()
-        monkeypatch.delattr(_signatures, "torch")
+        monkeypatch.delattr(_signatures, "Geometry")
         call()

@@ -15,7 +15,17 @@ from npu_paged_ops.backends.cuda import _gpu, _plan
 from npu_paged_ops.ops._operator import forget_signatures
 
 F32, F16, BF16, F8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
-GPUS = {80: _gpu.Gpu(80, 108, 163 << 10), 89: _gpu.Gpu(89, 128, 99 << 10), 90: _gpu.Gpu(90, 132, 227 << 10)}
+GPUS = {
+    gpu.capability: gpu
+    for gpu in (
+        _gpu.Gpu(80, 108, 163 << 10),  # A100
+        _gpu.Gpu(86, 84, 99 << 10),  # A40
+        _gpu.Gpu(89, 128, 99 << 10),  # RTX 4090
+        _gpu.Gpu(90, 132, 227 << 10),  # H100
+        _gpu.Gpu(100, 148, 227 << 10),  # B200
+        _gpu.Gpu(120, 170, 99 << 10),  # RTX 5090
+    )
+}
 
 
 def indices(*shape, dtype=torch.int32):
@@ -97,7 +107,7 @@ def compile_case(case, gpu):
     forget_signatures()
     with (
         mock.patch.object(_gpu, "describe", lambda device: gpu),
-        mock.patch.object(_plan.Plan, "run", lambda plan, *args: kernels.extend(step.kernel for step in plan.steps)),
+        mock.patch.object(_plan.Plan, "run", lambda plan, *args: kernels.extend(plan.compiled)),
         ops.use_backend("triton"),
     ):
         case()

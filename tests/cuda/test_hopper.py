@@ -1,7 +1,6 @@
-"""The Hopper kernels: which calls take them, and the cases that only their structure makes hard."""
+"""The cases that only the structure of the Hopper kernels makes hard."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -9,16 +8,19 @@ import torch
 import npu_paged_ops
 from npu_paged_ops.testing import SupportedDevices
 from tests import oracle
-from tests.backend import BF16, F8, F16, F32, Mirror, only
-from tests.cases import attention_case, check_attention, expected_of, mla_case, operator_of, strided
+from tests.backend import BF16, F16, Mirror, only
+from tests.cases import attention_case, check_attention, expected_of, mla_case, operator_of
 
 pytestmark = only("cuda")
 
 SIZES = pytest.mark.parametrize(("d", "dtype"), [(64, F16), (128, BF16), (256, BF16)])
 
 
-def prefill_case(**settings):
-    return attention_case([40, 7], [3, 7], **{"d": 128, **settings})
+@pytest.fixture(autouse=True)
+def _served_by_hopper(launched, expects_hopper):
+    yield
+    if expects_hopper:
+        assert launched & {"prefill", "mla"} and launched <= {"list_work", "prefill", "mla", "join_work"}
 
 
 def wide_mla_case(*args, **settings):
@@ -31,42 +33,6 @@ def with_needles(case, rise):
     keys[..., -1] = 16 * (torch.rand(keys.shape[:-1]) < 1 / 300)
     query[:, 0, -1] = rise / 16 / case.get("scale", query.shape[2] ** -0.5)
     return case
-
-
-def kernels_of(case):
-    from npu_paged_ops.backends.cuda._plan import Plan
-    from npu_paged_ops.ops._operator import forget_signatures
-
-    names = []
-    forget_signatures()
-    with mock.patch.object(Plan, "run", lambda plan, *args: names.extend(step.kernel.name for step in plan.steps)):
-        getattr(npu_paged_ops, operator_of(case))(**Mirror("cuda")(case))
-    forget_signatures()
-    return names
-
-
-@pytest.mark.parametrize(
-    ("build", "on_hopper", "elsewhere"),
-    [
-        (prefill_case, "prefill", "attend_tiles"),
-        (lambda: prefill_case(d=64, window=9, softcap=30.0, sinks=torch.ones(4)), "prefill", "attend_tiles"),
-        (lambda: prefill_case(d=80), "attend_tiles", "attend_tiles"),
-        (lambda: prefill_case(page=4), "attend_tiles", "attend_tiles"),
-        (lambda: prefill_case(dtype=F32), "attend_tiles", "attend_tiles"),
-        (lambda: prefill_case(cache_dtype=F8), "attend_tiles", "attend_tiles"),
-        (lambda: prefill_case(batch_invariant=True), "attend_tiles", "attend_tiles"),
-        (lambda: prefill_case() | {"query": strided(prefill_case()["query"])}, "attend_tiles", "attend_tiles"),
-        (lambda: attention_case([40, 7], d=128), "attend_shares", "attend_shares"),
-        (lambda: wide_mla_case([40, 7], heads=32), "attend_shares", "attend_shares"),
-        (lambda: wide_mla_case([40, 7], heads=64), "mla", "attend_shares"),
-        (lambda: wide_mla_case([40, 7], [2, 2], heads=16), "mla", "attend_tiles"),
-    ],
-)
-def test_which_kernel_a_call_takes(backend, request, build, on_hopper, elsewhere):
-    from npu_paged_ops.backends.cuda._triton import RELEASE, TRIED_RELEASES
-
-    hopper = torch.cuda.get_device_capability() == (9, 0) and RELEASE in TRIED_RELEASES
-    assert (on_hopper if hopper and not request.config.getoption("--portable") else elsewhere) in kernels_of(build())
 
 
 @SIZES
@@ -137,11 +103,14 @@ def test_scores_that_keep_growing_or_falling(backend, d, dtype):
     check_attention(backend, case | {"scale": 20 * d**-0.5})
 
 
-@pytest.mark.parametrize(("d", "window"), [(64, None), (128, None), (128, 700), (256, None)])
-def test_old_keys_that_outscore_the_newest(backend, d, window):
-    """bfloat16 weights are taken relative to the newest keys. They grow large, then too large, then infinite."""
-    shape = {"heads": 14, "d": d, "dtype": BF16, "page": 48, "window": window}
-    for rise in (30, 52, 70, 300):
+@pytest.mark.parametrize(
+    ("d", "dtype", "window"),
+    [(64, BF16, None), (64, F16, None), (128, BF16, None), (128, BF16, 700), (256, BF16, None)],
+)
+def test_old_keys_that_outscore_the_newest(backend, d, dtype, window):
+    """Weights are at first taken relative to the newest keys. They grow large, then too large, then infinite."""
+    shape = {"heads": 14, "d": d, "dtype": dtype, "page": 48, "window": window}
+    for rise in (20, 30, 42, 52, 70, 300):
         for lengths, query_lens in ([1500, 129, 0, 1029], [300, 1, 2, 260]), ([9000], [4]), ([400] * 400, [1] * 400):
             check_attention(backend, with_needles(attention_case(lengths, query_lens, **shape), rise))
 
@@ -178,7 +147,7 @@ def test_mla(backend, heads, page):
         lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=128, page=64),
         lambda: with_needles(attention_case([900] * 60, [90] * 60, heads=16, kv_heads=4, d=128, dtype=BF16), 70),
     ],
-    ids=["prefill-128", "prefill-64", "mla", "repeated-tiles"],
+    ids=["prefill-128", "prefill-64", "mla", "old-keys-lead"],
 )
 def test_a_long_run_keeps_its_bits(build):
     """Which program takes which tile changes from run to run, so a slot that was freed too early would show."""

@@ -20,6 +20,11 @@ def check(tensors: Mapping[str, Tensor]) -> None:
             raise ValueError(f"a row of {name} must hold fewer than 2^30 tokens, got {x.shape[1]} pages of {page}")
 
 
+def safe_size(tensors: Mapping[str, Tensor]) -> int:
+    """`check` passes calls with these heads and pages as long as every axis is shorter than this."""
+    return MAX_SIZE // max([x.shape[1] for x in tensors.values() if x.dim() > 2] + [1])
+
+
 def new_output(name: str, x: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """An output that the argument `x` sizes. It is made before `check` runs, so a failure may be that limit's."""
     try:

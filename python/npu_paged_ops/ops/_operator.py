@@ -3,7 +3,6 @@
 import functools
 import importlib
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +10,11 @@ import torch
 
 from npu_paged_ops.backends import _choice
 from npu_paged_ops.ops import _checks, _limits, _overlap
-from npu_paged_ops.ops._signatures import Runner, Signatures
+from npu_paged_ops.ops._signatures import Axes, Family, Geometry, Runner, Schema, Signatures
 
 _LIBRARY = torch.library.Library("npu_paged_ops", "DEF")
 _PACKAGE_BY_DISPATCH_KEY = {"CPU": "cpu", "CUDA": "cuda", "PrivateUse1": "ascend"}
 _SIGNATURES: list[Signatures] = []
-_PREPARING = threading.Lock()  # so that threads which meet a new signature together compile for it once
 
 # `os.environ` takes a microsecond to report a missing name, so every call first asks the dict behind it.
 _ENVIRONMENT = vars(os.environ)["_data"]
@@ -28,20 +26,22 @@ class Operator:
 
     `call_type` makes a NamedTuple of the arguments. `check` judges shapes, dtypes and options without reading
     data, and `check_values` reads the indices. `check_values` and the backends see every cache as [N,P,Hk,D].
+    `axes` says which sizes may change without another `check`.
 
     The backend's function has the operator's name, in a file named like the one that defines `call_type`.
     """
 
     def __init__(
         self, schema: str, call_type: Any, check: Callable[[Any], None], check_values: Callable[[Any], None] | None,
-        in_place: _overlap.InPlace | None = None,
+        axes: Callable[[Any], Axes], in_place: _overlap.InPlace | None = None,
     ) -> None:  # fmt: skip
         _LIBRARY.define(schema)
         full_name = schema.partition("(")[0]
         self._name, _, overload = full_name.partition(".")
         self._call_type, self._check, self._check_values = call_type, check, check_values
-        self._schema, self._in_place = schema, in_place or {}
+        self._axes, self._in_place = axes, in_place or {}
         self.overload = getattr(getattr(torch.ops.npu_paged_ops, self._name), overload or "default")
+        self._schema = Schema.of(self.overload._schema, call_type)
         self._written = {argument.name for argument in self.overload._schema.arguments if argument.is_write}
         for key, package in _PACKAGE_BY_DISPATCH_KEY.items():
             _LIBRARY.impl(full_name, self._kernel(package), key)
@@ -61,8 +61,7 @@ class Operator:
         return call._replace(key_cache=call.key_cache.transpose(1, 2), value_cache=value_cache, kv_layout="NHD")
 
     def _kernel(self, native: str) -> Callable[..., None]:
-        """Checks and launch settings depend only on a call's signature, so they are worked out once for each."""
-        signatures = Signatures(self._schema, functools.partial(self._prepare, native))
+        signatures = Signatures(self._schema, self._axes, functools.partial(self._prepare, native))
         _SIGNATURES.append(signatures)
         find, check_values = signatures.find, self._check_values
 
@@ -75,24 +74,31 @@ class Operator:
 
         return kernel
 
-    def _prepare(self, native: str, package: str, args: tuple[Any, ...]) -> Runner:
+    def _prepare(self, native: str, package: str, args: tuple[Any, ...]) -> Family:
         if native == "ascend" and package != native:
             raise NotImplementedError("use_backend serves CPU and CUDA tensors, got NPU tensors")
         self._check_arguments(args)
         call = self._as_nhd(args)
         tensors = _tensors_of(call)
         _limits.check(tensors)
-        return _overlap.guarded(self._runner(package, call), tensors, self._written, self._in_place)
+        safe_size, guard = _limits.safe_size(tensors), _overlap.Guard(tensors, self._written, self._in_place)
+        serve = self._backend(package, call)
 
-    def _runner(self, package: str, call: Any) -> Runner:
+        def family(args: tuple[Any, ...], geometry: Geometry) -> Runner:
+            if max(geometry.sizes) >= safe_size:
+                _limits.check(_tensors_of(self._as_nhd(args)))
+            return guard.around(serve(args, geometry), geometry)
+
+        return family
+
+    def _backend(self, package: str, call: Any) -> Family:
         file = self._call_type.__module__.rpartition(".")[2]
         function = getattr(importlib.import_module(f"npu_paged_ops.backends.{package}.{file}"), self._name)
-        if package == "cuda":  # its functions launch nothing: they return a plan that serves the whole signature
-            with _PREPARING:
-                return function(call).run
+        if package == "cuda":  # its functions launch nothing: they return a plan that serves the whole family
+            return functools.partial(function(call).runner, self._schema)
         if package == "cpu":  # like a kernel, it then writes inference tensors in any mode
             function = torch.inference_mode()(function)
-        return lambda args, addresses: function(self._as_nhd(args))
+        return lambda *_: lambda args, addresses: function(self._as_nhd(args))
 
 
 def _tensors_of(call: Any) -> dict[str, torch.Tensor]:

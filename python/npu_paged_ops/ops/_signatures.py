@@ -1,83 +1,190 @@
-"""Remembers what was worked out for a call's signature: everything about it but its tensors' addresses and contents."""
+"""Remembers what was worked out for earlier calls, at three levels.
 
+    family      dtypes, devices, alignments, options, and the axes that no batch changes: checks and kernels
+    signature   a family with all its sizes and strides: limits, overlap and launch grids, which cost a few microseconds
+    call        addresses and the values of float options, which are passed on as they are
+
+Only families are kept for long, so a server's memory of them stops growing after its first steps.
+"""
+
+import itertools
 import math
 import operator
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-Runner = Callable[[tuple[Any, ...], list[int]], None]  # takes the arguments, and the addresses of the tensors
 
-_MAX_SIGNATURES = 2048  # for one operator and device type; each takes a few KiB
+class Schema(NamedTuple):
+    names: list[str]  # of an operator's arguments
+    first_option: int  # those before it are tensors, or None
+    has_optional: bool  # whether any of them may be None
+    parse: Callable[..., Any]  # makes the operator's call of them
+
+    @classmethod
+    def of(cls, schema: torch.FunctionSchema, parse: Callable[..., Any]) -> "Schema":
+        tensors = [x.type for x in schema.arguments if x.type.isSubtypeOf(torch.OptionalType.ofTensor())]
+        has_optional = any(isinstance(x, torch.OptionalType) for x in tensors)
+        return cls([x.name for x in schema.arguments], len(tensors), has_optional, parse)
 
 
-class _Entry(NamedTuple):
-    tensors_of: Callable[[tuple[Any, ...]], tuple[Tensor, ...]]
-    matches: Callable[..., bool]
-    alignments: list[int]
-    aligned: bool  # they are all 0
-    run: Runner
+class Geometry(NamedTuple):
+    """Of the tensors that a call is given, in order."""
+
+    tensors: tuple[Tensor, ...]
+    sizes: list[int]  # of one tensor after another
+    strides: list[int]
+
+    @classmethod
+    def of(cls, tensors: tuple[Tensor, ...]) -> "Geometry":
+        sizes: list[int] = []
+        strides: list[int] = []
+        for x in tensors:
+            sizes += x.shape
+            strides += x.stride()
+        return cls(tensors, sizes, strides)
 
 
-def _guard(tensors: tuple[Tensor, ...], firsts: tuple[int, ...]) -> Callable[..., bool]:
+class Axes(NamedTuple):
+    """The axes that change with the batch. Checks may ask only how those of a group differ, and whether one is 0."""
+
+    firsts: Sequence[Sequence[str]]  # groups of tensors, whose first axes change together
+    lasts: Sequence[str] = ()  # tensors whose last axes change, each by itself
+
+
+Runner = Callable[[tuple[Any, ...], list[int]], None]  # for a signature; takes the arguments and the tensors' addresses
+Family = Callable[[tuple[Any, ...], Geometry], Runner]
+
+_RECENT = 8  # signatures of one kind that are tried in turn; a model's layers alternate between few
+_MOST = 4096  # kinds, or families, of one operator and device type
+_dtype_and_device = operator.attrgetter("dtype", "device")
+
+
+def _ranges(options: tuple[Any, ...], types: tuple[type, ...]) -> tuple[Any, ...]:
+    """The options, with those of `types` reduced to all that checks and compiled code may know of them: whether they
+    are at most 128, or else their power of two. That holds if all are positive and moderate."""
+    if not all(2.0**-20 <= x <= 2.0**40 for x in options if type(x) in types):
+        return options
+    return tuple([range(max(math.ceil(x) - 1, 127).bit_length()) if type(x) in types else x for x in options])
+
+
+class _Pattern:
+    """Says which family a call is of. It serves calls whose tensors have the names and ranks of this one's."""
+
+    def __init__(self, tensors: dict[str, Tensor], axes: Axes) -> None:
+        *starts, end = itertools.accumulate([x.dim() for x in tensors.values()], initial=0)
+        first = {name: start for (name, x), start in zip(tensors.items(), starts, strict=True) if x.dim()}
+        against = [end] * end  # the axis that each is measured against; `end` stands for 0
+        for group in axes.firsts:
+            members = [first[name] for name in group if name in first]
+            for axis in members:
+                against[axis] = members[0]
+        self._stride_bits: list[int] = []
+        self._address_bits: list[int] = []
+        for name, x in tensors.items():
+            if name in axes.lasts and name in first:
+                against[first[name] + x.dim() - 1] = first[name] + x.dim() - 1
+            # Kernels are compiled for a cache's strides, and for whether other rows of data can be moved in 16 bytes.
+            alignment = 0 if name in axes.lasts or x.dim() < 2 else 15
+            self._stride_bits += [-1 if x.dim() == 4 or i == x.dim() - 1 else alignment for i in range(x.dim())]
+            self._address_bits.append(alignment)
+        self._against = operator.itemgetter(*against, end, end)
+        self.families: dict[tuple[Any, ...], Family] = {}
+
+    def key(self, geometry: Geometry, addresses: list[int]) -> tuple[Any, ...]:
+        tensors, sizes, strides = geometry
+        return (
+            *map(operator.sub, sizes, self._against([*sizes, 0])),
+            *map(operator.and_, strides, self._stride_bits),
+            *map(operator.and_, addresses, self._address_bits),
+            *map(_dtype_and_device, tensors),
+            *(map(bool, sizes) if 0 in sizes else ()),
+        )
+
+
+class _Kind:
+    """Calls that are given the same tensors, by name, and the same options but for the values of floats."""
+
+    def __init__(self, present: list[int], patterns: dict[tuple[int, ...], _Pattern]) -> None:
+        self.present, self.tensors_of = present, operator.itemgetter(*present)
+        self.patterns = patterns  # by ranks; shared with the kinds whose integers are in the same ranges
+        self.recent: list[tuple[Any, Callable[..., bool], Runner, Family]] = []  # the first two: alignments, guard
+
+
+def _guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool]:
     """Whether later tensors are like these. PyTorch's guards refuse one that is given twice, as in `rope(x, out=x)`."""
-    pick = operator.itemgetter(*dict.fromkeys(firsts))
-    distinct = pick(tensors)
-    sizes, strides = [list(x.shape) for x in distinct], [list(x.stride()) for x in distinct]
-    check = TensorGuards(*distinct, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
-    if len(distinct) == len(tensors):
-        return check
-    twins = operator.itemgetter(*firsts)
+    ids = list(map(id, tensors))
+    if len(set(ids)) == len(ids):
+        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    firsts = list(map(ids.index, ids))
+    pick, twins = operator.itemgetter(*dict.fromkeys(firsts)), operator.itemgetter(*firsts)
+    check = TensorGuards(*pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return lambda *later: all(map(operator.is_, later, twins(later))) and check(*pick(later))
 
 
 class Signatures:
-    """A model's layers repeat one signature, so the last is tried first. PyTorch's own guards compare it in C++, at a
-    fifth of the cost of reading every shape, stride, dtype and device from Python."""
+    """A model's layers repeat a signature, so the latest are tried first. PyTorch's own guards compare one in C++, at
+    a fifth of the cost of reading every shape, stride, dtype and device from Python."""
 
-    def __init__(self, schema: str, prepare: Callable[[str, tuple[Any, ...]], Runner]) -> None:
-        self._count, self._has_optional = schema.count("Tensor"), re.search(r"Tensor\S*\?", schema) is not None
-        self._prepare = prepare
-        self._latest: dict[tuple[Any, ...], _Entry] = {}
-        self._all: dict[tuple[Any, ...], _Entry] = {}
+    def __init__(
+        self, schema: Schema, axes: Callable[[Any], Axes], prepare: Callable[[str, tuple[Any, ...]], Family]
+    ) -> None:
+        self._names, self._count, self._has_optional, self._parse = schema
+        self._axes, self._prepare = axes, prepare
+        self.clear()
+
+    def clear(self) -> None:
+        self._by_values: dict[tuple[Any, ...], _Kind] = {}
+        self._kinds: dict[tuple[Any, ...], _Kind] = {}
+        self._patterns: dict[tuple[Any, ...], dict[tuple[int, ...], _Pattern]] = {}
+        self._family_count = 0
 
     def find(self, package: str, args: tuple[Any, ...]) -> tuple[Runner, list[int]]:
         """The runner, and the addresses to give it."""
         count = self._count
-        kind = (package, args[count:], *map(type, args[:count])) if self._has_optional else (package, args[count:])
-        entry = self._latest.get(kind)
-        if entry is not None:
-            tensors_of, matches, alignments, aligned, run = entry
-            tensors = tensors_of(args)
-            addresses = list(map(Tensor.data_ptr, tensors))
-            same = math.gcd(16, *addresses) == 16 if aligned else [x & 15 for x in addresses] == alignments
-            if same and matches(*tensors):
+        values = (args[count:], package, *map(type, args[:count])) if self._has_optional else (args[count:], package)
+        kind = self._by_values.get(values) or self._find_kind(values, args)
+        tensors = kind.tensors_of(args)
+        addresses = list(map(Tensor.data_ptr, tensors))
+        alignments = math.gcd(16, *addresses) == 16 or [x & 15 for x in addresses]
+        for known, matches, run, _ in kind.recent:
+            if known == alignments and matches(*tensors):
                 return run, addresses
 
-        present = [i for i in range(count) if args[i] is not None]
-        tensors = tuple([args[i] for i in present])
-        addresses = list(map(Tensor.data_ptr, tensors))
-        alignments = [x & 15 for x in addresses]
-        firsts = tuple(map(list(map(id, tensors)).index, map(id, tensors)))  # where each tensor was first given
-        # Modes and kinds of tensor change no plan, but PyTorch's guards tell them apart, so each needs its own.
-        signature = (
-            kind, firsts, torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled(), *alignments,
-            *[(x.shape, x.stride(), x.dtype, x.device, type(x), x.requires_grad, x.is_inference()) for x in tensors],
-        )  # fmt: skip
-        entry = self._all.get(signature)
-        if entry is None:
-            run = self._prepare(package, args)
-            if len(self._all) >= _MAX_SIGNATURES:
-                self.clear()
-            entry = _Entry(operator.itemgetter(*present), _guard(tensors, firsts), alignments, not any(alignments), run)
-            self._all[signature] = entry
-        self._latest[kind] = entry
-        return entry.run, addresses
+        geometry = Geometry.of(tensors)
+        family = self._find_family(kind, package, args, geometry, addresses)
+        run, recent = family(args, geometry), kind.recent
+        if len(recent) > 1 and recent[0][3] is recent[1][3] is family:  # the batch drifts, and older sizes are past
+            recent = [recent[0], *recent[2:]]
+        kind.recent = [(alignments, _guard(tensors), run, family), *recent[: _RECENT - 1]]
+        return run, addresses
 
-    def clear(self) -> None:
-        self._latest.clear()
-        self._all.clear()
+    def _find_kind(self, values: tuple[Any, ...], args: tuple[Any, ...]) -> _Kind:
+        if len(self._kinds) >= _MOST:
+            self.clear()
+        elif len(self._by_values) >= _MOST:
+            self._by_values.clear()
+        key = _ranges(values[0], (float,)), values[1:]
+        if (kind := self._kinds.get(key)) is None:
+            patterns = self._patterns.setdefault((_ranges(values[0], (float, int)), values[1:]), {})
+            kind = self._kinds[key] = _Kind([i for i in range(self._count) if args[i] is not None], patterns)
+        self._by_values[values] = kind
+        return kind
+
+    def _find_family(
+        self, kind: _Kind, package: str, args: tuple[Any, ...], geometry: Geometry, addresses: list[int]
+    ) -> Family:
+        ranks = tuple(map(Tensor.dim, geometry.tensors))
+        if (pattern := kind.patterns.get(ranks)) is None:
+            named = {self._names[i]: args[i] for i in kind.present}
+            pattern = kind.patterns[ranks] = _Pattern(named, self._axes(self._parse(*args)))
+        key = pattern.key(geometry, addresses)
+        if (family := pattern.families.get(key)) is None:
+            family = pattern.families[key] = self._prepare(package, args)
+            self._family_count += 1
+            if self._family_count >= _MOST:
+                self.clear()
+        return family

@@ -8,6 +8,7 @@ from torch import Tensor
 from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
+from npu_paged_ops.ops._signatures import Axes
 
 
 def paged_prefill(
@@ -235,6 +236,14 @@ def _check_values(call: AttentionCall) -> None:
     _values.contexts(tables, call.context_lens, call.cu_seqlens_q, len(call.query), call.window, call.bias)
 
 
+def _axes(call: AttentionCall) -> Axes:
+    tokens, tables = ["query", "out", "lse", "bias"], ["block_table", "value_block_table"]
+    sequences = [*tables, "context_lens", "cu_seqlens_q"]
+    rows = [tokens + sequences] if call.cu_seqlens_q is None else [tokens, sequences]
+    caches = [["key_cache", "value_cache"]] if call.value_block_table is None else [["key_cache"], ["value_cache"]]
+    return Axes(rows + caches, [*tables, "bias"])
+
+
 _OPERATOR = Operator(
     "paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, "
     "Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes, Tensor? bias, "
@@ -243,6 +252,7 @@ _OPERATOR = Operator(
     AttentionCall,
     _check,
     _check_values,
+    _axes,
 ).overload
 
 # The dispatcher charges for every argument, None too. Most decode calls have no option, and this halves their bill.
@@ -252,4 +262,5 @@ _PLAIN_DECODE = Operator(
     plain_call,
     _check,
     _check_values,
+    _axes,
 ).overload

@@ -8,6 +8,9 @@ from torch import Tensor
 from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
+from npu_paged_ops.ops._signatures import Axes
+
+CACHES = ["key_cache", "value_cache"]
 
 
 def paged_cache_load(
@@ -213,6 +216,7 @@ _LOAD = Operator(
     LoadCall,
     _check_load,
     _check_load_values,
+    lambda call: Axes([["key", "value"], ["block_table", "context_lens", "seq_starts"], CACHES], ["block_table"]),
 ).overload
 
 _STORE = Operator(
@@ -221,4 +225,5 @@ _STORE = Operator(
     StoreCall,
     check_store,
     lambda call: _values.slots(call.slot_mapping, call.key_cache, call.value_cache),
+    lambda call: Axes([["key", "value", "slot_mapping"], CACHES]),
 ).overload

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from npu_paged_ops.ops import _arguments, _checks, _limits
 from npu_paged_ops.ops._operator import Operator
+from npu_paged_ops.ops._signatures import Axes
 
 
 def merge_attention(
@@ -52,5 +53,6 @@ _OPERATOR = Operator(
     MergeCall,
     _check,
     None,
+    lambda call: Axes([MergeCall._fields]),
     in_place={"out": ["out_a", "out_b"], "lse": ["lse_a", "lse_b"]},
 ).overload

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
 from npu_paged_ops.ops._operator import Operator
+from npu_paged_ops.ops._signatures import Axes
 from npu_paged_ops.ops.attention import AttentionCall, plain_call
 
 
@@ -95,6 +96,12 @@ def _check_values(call: MlaCall) -> None:
     _values.contexts(tables, call.context_lens, call.cu_seqlens_q, len(call.q_nope))
 
 
+def _axes(call: MlaCall) -> Axes:
+    tokens, sequences = ["q_nope", "q_rope", "out", "lse"], ["block_table", "context_lens", "cu_seqlens_q"]
+    rows = [tokens + sequences] if call.cu_seqlens_q is None else [tokens, sequences]
+    return Axes([*rows, ["latent_cache", "rope_cache"]], ["block_table"])
+
+
 _OPERATOR = Operator(
     "mla_decode(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor block_table, "
     "Tensor context_lens, Tensor? cu_seqlens_q, Tensor(a!) out, Tensor(b!)? lse, float scale, bool batch_invariant) "
@@ -102,4 +109,5 @@ _OPERATOR = Operator(
     MlaCall,
     _check,
     _check_values,
+    _axes,
 ).overload

@@ -8,7 +8,8 @@ from torch import Tensor
 from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
-from npu_paged_ops.ops.cache import StoreCall, check_store
+from npu_paged_ops.ops._signatures import Axes
+from npu_paged_ops.ops.cache import CACHES, StoreCall, check_store
 
 
 def rope(
@@ -152,6 +153,7 @@ _ROPE = Operator(
     RopeCall,
     _check_rope,
     _check_positions,
+    lambda call: Axes([["x", "positions", "out"], ["cos", "sin"]]),
     in_place={"out": ["x"]},
 ).overload
 
@@ -162,4 +164,5 @@ _ROPE_AND_STORE = Operator(
     RopeAndStoreCall,
     _check_rope_and_store,
     _check_positions_and_slots,
+    lambda call: Axes([["query", "key", "value", "positions", "slot_mapping"], ["cos", "sin"], CACHES]),
 ).overload

@@ -1,4 +1,4 @@
-"""Private. The Triton backend. Each operator's function returns a `Plan`: its launches for one call signature."""
+"""Private. The Triton backend. Each operator's function returns a `Plan`: its launches for a family of calls."""
 
 import importlib.util
 

@@ -5,7 +5,8 @@ equal share of that line. Each finds its share from a prefix sum of the lengths,
 captured graph stays right when they change.
 
 A sequence inside one share is written straight to the output. One that crosses shares leaves a piece in each, which
-`join_shares` joins. So the scratch does not grow with the batch.
+`join_shares` joins. So the scratch does not grow with the batch. After the pieces it holds a note for each candidate
+of the join: the sequences or the shares, whichever are fewer. A share's note is about the last sequence to begin in it.
 """
 
 import triton
@@ -13,10 +14,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from npu_paged_ops.backends.cuda._common import begin
-from npu_paged_ops.backends.cuda._results import head_options, join_pieces, join_row, write_pieces, write_rows
+from npu_paged_ops.backends.cuda._results import head_options, join_pieces, join_row, notes, write_pieces, write_rows
 from npu_paged_ops.backends.cuda._softmax import Keys, Rows, attend, context_length
 
 SCAN = tl.constexpr(128)  # lengths in a step of the prefix sum; fixed, so that no batch size recompiles
+NOTE = tl.constexpr(3)  # its fields: the count of pieces, the sequence, and that one's first share
 
 
 @triton.jit
@@ -40,15 +42,13 @@ def _share_size(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _seek(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, seq_limit: tl.tensor, tile_limit: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
-    """Sequence `seq_limit` or the one that holds tile `tile_limit`, whichever comes sooner, and its first tile."""
+def _seek(t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The sequence that holds `tile`, and its first tile."""
     seq, first, base = tl.cast(0, tl.int32), tl.cast(0, tl.int32), 0
-    while (seq == base) & (base < seq_limit):
+    while (seq == base) & (base < n.batch):
         seqs = base + tl.arange(0, SCAN)
         tiles = _tile_count(n, context_length(t, s, n, seqs), C)
-        passed = (first + tl.cumsum(tiles, 0) <= tile_limit) & (seqs < seq_limit)
+        passed = (first + tl.cumsum(tiles, 0) <= tile) & (seqs < n.batch)
         sums = tl.sum(tl.where(passed, (tiles.to(tl.int64) << 32) + 1, 0))  # two sums for one meeting of the warps
         seq += sums.to(tl.int32)
         first += (sums >> 32).to(tl.int32)
@@ -73,12 +73,18 @@ def attend_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> Non
 
     size = _share_size(t, s, n, C)
     share_start, share_stop = share * size, (share + 1) * size
-    seq, first = _seek(t, s, n, n.batch, share_start, C)
+    seq, first = _seek(t, s, n, share_start, C)
+    by_seq = n.batch < n.shares
+    tl.store(notes(t, n, C) + share * NOTE, 0, (unit == 0) & ~by_seq)
     while (first < share_stop) & (seq < n.batch):
         length = context_length(t, s, n, seq)
         tiles, oldest = _tile_count(n, length, C), _oldest(n, length, C)
         start = oldest + tl.maximum(share_start - first, 0) * C.tile
         stop = tl.minimum(oldest + tl.minimum(share_stop - first, tiles) * C.tile, length)
+        if (unit == 0) & (first >= share_start):
+            fields = (first + tiles - 1) // size - share + 1, seq, share
+            for i in tl.static_range(NOTE):
+                tl.store(notes(t, n, C) + tl.where(by_seq, seq, share) * NOTE + i, fields[i])
 
         zeros = tl.zeros([C.rows], tl.int32)
         rows = Rows(seq, kv_head, seq + zeros, heads, length - 1 + zeros, exists)
@@ -94,25 +100,15 @@ def attend_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> Non
 
 @triton.jit
 def join_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
-    """One program for each candidate, head and lane. The candidates are the sequences or the boundaries between
-    shares, whichever are fewer.
+    """One program for each candidate, head and lane.
 
-    It may read the lengths before it waits, since `attend_shares` lets it launch only after its own wait. It lets no
-    kernel launch early: a grid launched while these programs hold registers lands unevenly on the SMs.
+    It lets no kernel launch early: a grid launched while these programs hold registers lands unevenly on the SMs.
     """
-    HEADS: tl.constexpr = C.kv_heads * C.group
-    program = tl.program_id(0)
-    head, candidate = program // n.lanes % HEADS, program // n.lanes // HEADS
-    by_seq = n.batch < n.shares
-    size = _share_size(t, s, n, C)
-    seq_limit, tile_limit = tl.where(by_seq, candidate, n.batch), tl.where(by_seq, n.shares, candidate + 1) * size
-    seq, first = _seek(t, s, n, seq_limit, tile_limit, C)
-    first_share = first // size
-    count = (first + _tile_count(n, context_length(t, s, n, seq), C) - 1) // size - first_share + 1
-    has_work = (seq < n.batch) & (count > 1) & (by_seq | (first_share == candidate))
     if C.dependent_launch:
-        # Idle programs leave at once. One always waits, so that this kernel cannot end before `attend_shares` does.
-        if has_work | (program == 0):
-            gdc_wait()
-    if has_work:
+        gdc_wait()
+    HEADS: tl.constexpr = C.kv_heads * C.group
+    head, candidate = tl.program_id(0) // n.lanes % HEADS, tl.program_id(0) // n.lanes // HEADS
+    note = notes(t, n, C) + candidate * NOTE
+    count, seq, first_share = tl.load(note), tl.load(note + 1), tl.load(note + 2)
+    if count > 1:
         join_pieces(t, s, n, (seq, head, _first_piece(n, head, first_share)), count, join_row, C)

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from npu_paged_ops.backends.cuda._common import at, clamp, split_rows
-from npu_paged_ops.backends.cuda._results import head_options, join_pieces, join_row, peaks, write_pieces, write_rows
+from npu_paged_ops.backends.cuda._results import head_options, join_pieces, join_row, notes, write_pieces, write_rows
 from npu_paged_ops.backends.cuda._softmax import Keys, Rows, attend, context_length
 
 PROBES = tl.constexpr(128)
@@ -81,11 +81,6 @@ def _visible_keys(n: tl.tuple, first: tl.tensor, last: tl.tensor, length: tl.ten
 
 
 @triton.jit
-def _counts(t: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    return (peaks(t, n, C) + n.pieces + n.pieces).to(tl.pointer_type(tl.int32))
-
-
-@triton.jit
 def _attend_piece(
     t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, span: Keys, piece: tl.tensor, size: tl.tensor, count: tl.tensor,
     C: tl.constexpr,
@@ -100,7 +95,7 @@ def _attend_piece(
     else:
         write_pieces(t, n, packed * n.most_pieces + piece, rows.exists, partial, C)
     if (n.most_pieces > 1) & (piece == 0):
-        tl.store(_counts(t, n, C) + packed, count, rows.exists)
+        tl.store(notes(t, n, C) + packed, count, rows.exists)
 
 
 @triton.jit
@@ -144,6 +139,6 @@ def join_tiles(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
     HEADS: tl.constexpr = C.kv_heads * C.group
     for step in range(tl.program_id(0) // n.lanes, n.tokens * HEADS, tl.num_programs(0) // n.lanes):
         packed = tl.cast(step, tl.int32)
-        count = tl.load(_counts(t, n, C) + packed)
+        count = tl.load(notes(t, n, C) + packed)
         if (count > 1) & (count <= n.most_pieces):  # bad offsets can leave a row's count unwritten
             join_pieces(t, s, n, (packed // HEADS, packed % HEADS, packed * n.most_pieces), count, join_row, C)

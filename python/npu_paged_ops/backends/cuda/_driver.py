@@ -16,7 +16,8 @@ class _Attribute(ctypes.Structure):  # CUlaunchAttribute
 
 class _Config(ctypes.Structure):  # CUlaunchConfig
     _fields_ = (
-        ("grid", ctypes.c_uint * 3),
+        ("programs", ctypes.c_uint),
+        ("other_grid_axes", ctypes.c_uint * 2),
         ("block", ctypes.c_uint * 3),
         ("shared_bytes", ctypes.c_uint),
         ("stream", ctypes.c_void_p),
@@ -62,18 +63,18 @@ def bind_context(device: int) -> None:
 
 
 class Launch:
-    """A kernel with its grid, and the addresses that its parameters are read from at each launch."""
+    """A kernel, and the addresses that its parameters are read from at each launch."""
 
     def __init__(
-        self, function: int, threads: int, shared_bytes: int, programs: int, dependent: bool, parameters: Sequence[int]
+        self, function: int, threads: int, shared_bytes: int, dependent: bool, parameters: Sequence[int]
     ) -> None:
         self.parameters = (ctypes.c_void_p * len(parameters))(*parameters)
-        self._config = _Config((programs, 1, 1), (threads, 1, 1), shared_bytes, None, _DEPENDENT, int(dependent))
+        self._config = _Config(0, (1, 1), (threads, 1, 1), shared_bytes, None, _DEPENDENT, int(dependent))
         self._args = (ctypes.byref(self._config), ctypes.c_void_p(function), self.parameters, None)
         self._launch = _library().cuLaunchKernelEx
 
-    def start(self, stream: int) -> None:
-        self._config.stream = stream
+    def start(self, programs: int, stream: int) -> None:
+        self._config.programs, self._config.stream = programs, stream
         if status := self._launch(*self._args):
             _raise(self._launch, status)
 
@@ -81,20 +82,20 @@ class Launch:
 class Boxes(NamedTuple):
     """How the copy engine (TMA) cuts a 16-bit tensor. Axes are in PyTorch's order."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of all but the first axis
     strides: tuple[int, ...]  # in bytes, of all but the last axis
     box: tuple[int, ...]
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(address: int, boxes: Boxes) -> tuple[int, Any]:
+def tensor_map(address: int, blocks: int, boxes: Boxes) -> tuple[int, Any]:
     """A CUtensorMap's address, and the memory that holds it. Reads outside the tensor give zeros."""
     memory = ctypes.create_string_buffer(192)
     aligned = -(-ctypes.addressof(memory) // 64) * 64
-    rank = len(boxes.shape)
+    rank = len(boxes.box)
     _call(
         _library().cuTensorMapEncodeTiled, ctypes.c_void_p(aligned), _UINT16, rank, ctypes.c_void_p(address),
-        (ctypes.c_uint64 * rank)(*boxes.shape[::-1]), (ctypes.c_uint64 * rank)(*boxes.strides[::-1]),
+        (ctypes.c_uint64 * rank)(*boxes.shape[::-1], blocks), (ctypes.c_uint64 * rank)(*boxes.strides[::-1]),
         (ctypes.c_uint32 * rank)(*boxes.box[::-1]), (ctypes.c_uint32 * rank)(*[1] * rank),
         _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS,
     )  # fmt: skip

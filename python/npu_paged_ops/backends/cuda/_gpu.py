@@ -23,6 +23,11 @@ class Gpu(NamedTuple):
     def float8(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def tensor_columns(self) -> int:
+        """Of an SM's tensor memory, where the sm_100 family keeps the accumulators of products of 64 rows or more."""
+        return 512 if 100 <= self.capability < 120 else 0
+
     def require_float8(self, name: str, cache: torch.Tensor) -> None:
         if cache.dtype == torch.float8_e4m3fn and not self.float8:
             raise NotImplementedError(

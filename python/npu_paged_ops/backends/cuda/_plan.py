@@ -2,16 +2,19 @@
 
     t   pointers, by tensor name; None for a tensor that the call lacks
     s   each tensor's strides in elements, by the same names; 0 for an axis of size 1, so that it broadcasts
-    n   numbers, by name: int32, `Int64` or float32
+    n   numbers, by name: float32, int32 or `Int64`
     C   a frozen dataclass of compile-time constants
 
 A kernel is specialised only on dtypes, C, the strides of caches and the alignment of data rows.
 """
 
+import array
 import ctypes
+import functools
+import itertools
 import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +22,7 @@ from torch import Tensor
 
 from npu_paged_ops.backends.cuda import _driver, _gpu, _triton
 from npu_paged_ops.backends.cuda._triton import Pointer, record
+from npu_paged_ops.ops._signatures import Geometry, Runner, Schema
 
 _ELEMENT_TYPES = {
     torch.float32: "fp32",
@@ -36,22 +40,39 @@ class Int64(int):
     """A number that a kernel gets in 64 bits."""
 
 
+_MAX_OPTIONS = 1024  # sets of values whose floats a plan remembers
 _NUMBER_TYPES = {int: "i32", Int64: "i64", float: "fp32"}
 
 
-class SharedMemoryExceeded(RuntimeError):
-    """A kernel, as compiled, needs more shared memory than its GPU has."""
+class Kernel(NamedTuple):
+    function: Any
+    constants: Any
+    warps: int
+    registers: int | None = None  # the most for a thread
+    maps: Sequence[tuple[str, _driver.Boxes]] = ()  # by tensor name
+    may_stream: bool = False  # the last integer says whether it reads each byte of the caches only once
+
+
+class Work(NamedTuple):
+    """What a call's sizes decide."""
+
+    integers: dict[str, int]
+    programs: Sequence[int]  # of each kernel
+    scratch_floats: int = 0
 
 
 class _Step(NamedTuple):
-    kernel: Any  # compiled, unless interpreting
-    programs: int
-    constants: Any
-
-
-class _DirectStep(NamedTuple):
     launch: _driver.Launch
-    maps: list[tuple[int, int, _driver.Boxes]]  # (parameter, tensor, boxes)
+    maps: list[tuple[int, int, int, _driver.Boxes]]  # (parameter, tensor, its first axis among all sizes, boxes)
+
+
+class _Sized(NamedTuple):
+    schema: Schema
+    work: Work
+    sizes: list[int]
+    strides: list[int]  # the run-time ones
+    words: bytes  # the run-time strides and the integers, 8 bytes each; a narrower parameter is read from the low ones
+    steps: list[tuple[int, _Step]]  # those that have programs
 
 
 def same_names(*names: str) -> dict[str, str | None]:
@@ -64,123 +85,139 @@ def is_aligned(x: Tensor) -> bool:
     return x.data_ptr() % 16 == 0 and all(n * x.itemsize % 16 == 0 for n in (*strides, x.stride(0), x.shape[-1]))
 
 
+def _describe(x: Tensor, is_data: bool, gpu: _gpu.Gpu) -> Pointer:
+    element = "u8" if x.dtype == torch.float8_e4m3fn and not gpu.float8 else _ELEMENT_TYPES[x.dtype]
+    if not is_data:
+        return Pointer(element, (None,) * max(x.dim(), 1), 0)
+    strides: tuple[int | None, ...] = (None,) * (x.dim() - 1)
+    if x.dim() == 4:
+        strides = (x.stride(0), *(x.stride(axis) * (x.shape[axis] > 1) for axis in (1, 2)))
+    return Pointer(element, strides, 16 // x.itemsize if is_aligned(x) else 0)
+
+
 class Plan:
-    """Serves every call of one signature.
+    """Serves a family of calls (see `ops._signatures`). It compiles every kernel, even one that has no programs yet.
 
     `data` and `others` map the kernels' tensor names to fields of `call`, or to None. Data has a dense last axis, whose
-    stride is left out, and a row size that no batch changes. The scratch, `t.scratch`, is new for each call.
+    stride is left out. The scratch, `t.scratch`, is new for each call.
+
+    `work` is asked for each new signature, and `floats` for each new set of options. Both get caches in the
+    caller's layout, and neither may hold on to a tensor.
     """
 
-    def __init__(self, call: Any, data: Mapping[str, str | None], others: Mapping[str, str | None]) -> None:
-        self.device: torch.device = call[0].device
-        self.gpu = _gpu.describe(self.device)
-        self.scratch_floats = 0
-        self.steps: list[_Step] = []
-        self._direct: list[_DirectStep] = []
-        self._index = self.device.index
+    why_not_hopper: str | None = None  # for attention: what the Hopper kernel needs, and these calls lack
 
-        given = [field for field, x in call._asdict().items() if isinstance(x, Tensor)]
-        self._tensors: dict[str, int] = {}  # the place among the tensors that the operator is given
-        self._run_time_strides: list[int] = []
-        pointers: dict[str, Pointer | None] = {}
-        strides: dict[str, tuple[int, ...] | None] = {}
-        for name, field in {**data, **others}.items():
-            if field is not None and field in given:
-                self._tensors[name] = given.index(field)
-                pointer, steps = pointers[name], strides[name] = self._describe(getattr(call, field), name in data)
-                self._run_time_strides += steps if None in pointer.strides else ()
-            else:
-                pointers[name] = strides[name] = None
-        self._pointers, self._strides = record({**pointers, "scratch": Pointer("fp32", (), 4)}), record(strides)
-
-        self._addresses = (ctypes.c_uint64 * (len(given) + 1))()  # of one call's tensors, and its scratch
-        self._pack = struct.Struct(f"{len(given) + 1}Q").pack_into
-        self._lock = threading.Lock()
-
-    def _describe(self, x: Tensor, is_data: bool) -> tuple[Pointer, tuple[int, ...]]:
-        strides = tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)) or (0,)
-        element = "u8" if x.dtype == torch.float8_e4m3fn and not self.gpu.float8 else _ELEMENT_TYPES[x.dtype]
-        if not is_data:
-            return Pointer(element, (None,) * len(strides), 0), strides
-        constant = strides[:-1] if x.dim() == 4 else (None,) * (x.dim() - 1)
-        return Pointer(element, constant, 16 // x.itemsize if is_aligned(x) else 0), strides[:-1]
-
-    def set_numbers(self, **numbers: float) -> None:
-        """Gives the kernels their `n`. It comes before any is added."""
-        for name, number in numbers.items():
-            if type(number) is int and number >= 1 << 31:
-                raise ValueError(f"the Triton kernels take fewer than 2^31 {name}, got {number}")
-        self._numbers = record(numbers)
-        self._number_types = type(self._numbers)(*[_NUMBER_TYPES[type(x)] for x in self._numbers])
-
-        # 8 bytes each, after the strides. A narrower parameter is read from the low ones.
-        words = [int.from_bytes(ctypes.c_float(x), "little") if type(x) is float else x for x in self._numbers]
-        words = [*self._run_time_strides, *words, 0]
-        self._scalars = ctypes.create_string_buffer(struct.pack(f"{len(words)}q", *words))
-        first_address, first_scalar = ctypes.addressof(self._addresses), ctypes.addressof(self._scalars)
-        self._parameters = [first_address + 8 * i for i in (*self._tensors.values(), len(self._addresses) - 1)]
-        self._parameters += range(first_scalar, first_scalar + 8 * len(words), 8)
-        self._zero = self._parameters.pop()
-
-    def add(
-        self, kernel: Any, programs: int, constants: Any, warps: int, registers: int | None = None,
-        maps: Sequence[tuple[str, _driver.Boxes]] = (), may_stream: bool = False,
+    def __init__(
+        self, call: Any, data: Mapping[str, str | None], others: Mapping[str, str | None], kernels: Sequence[Kernel],
+        work: Callable[[Any], Work], floats: Callable[[Any], dict[str, float]] = lambda call: {},
     ) -> None:  # fmt: skip
-        """Compiles the kernel even if it has no programs, so that a later batch finds it ready.
+        self._device: torch.device = call[0].device
+        self._index, gpu = self._device.index, _gpu.describe(self._device)
+        self.kernels, self.work, self._floats_of = kernels, work, floats
 
-        With `may_stream`, the last number says whether the kernel reads each byte of the caches only once.
-        """
-        if programs >= 1 << 31:
-            raise ValueError(f"the Triton kernels take fewer than 2^31 tiles of work, got {programs}")
-        if not _gpu.INTERPRETING:
-            map_types = tuple([(getattr(self._pointers, name).element, boxes.box) for name, boxes in maps])
-            flag = len(self._parameters) - 1 if may_stream else None
-            signature = _triton.Signature(self._pointers, self._number_types, constants, map_types, flag)
-            kernel = _triton.compile_kernel(kernel, signature, warps, registers, self.gpu, self.device)
-            if (needed := _triton.shared_bytes(kernel)) > self.gpu.shared_bytes:
-                raise SharedMemoryExceeded(
-                    f"{kernel.name} needs {needed} bytes of shared memory, and this GPU has {self.gpu.shared_bytes}"
-                )
-            if self.device.type == "cuda" and (binary := _triton.load(kernel, self.device)) and programs:
-                parameters, slots = _triton.parameters(signature, self._parameters, self._zero)
-                launch = _driver.Launch(*binary, programs, self.gpu.dependent_launch, parameters)
-                placed = [(slot, self._tensors[name], boxes) for slot, (name, boxes) in zip(slots, maps, strict=True)]
-                self._direct.append(_DirectStep(launch, placed))
-        if programs:
-            self.steps.append(_Step(kernel, programs, constants))
+        given = {field: x for field, x in call._asdict().items() if isinstance(x, Tensor)}
+        *starts, end = itertools.accumulate([x.dim() for x in given.values()], initial=0)
+        self._tensors: dict[str, int] = {}  # the place among the tensors that the operator is given
+        pointers: dict[str, Pointer | None] = dict.fromkeys([*data, *others])
+        axes = []  # of the run-time strides, among those of all tensors; `end` stands for a stride of 0
+        for name, field in {**data, **others}.items():
+            if field in given:
+                place = self._tensors[name] = list(given).index(field)
+                pointer = pointers[name] = _describe(given[field], name in data, gpu)
+                first = starts[place] if given[field].dim() else end
+                axes += [first + axis for axis, stride in enumerate(pointer.strides) if stride is None]
+        self._axes, self._pointers = axes, record({**pointers, "scratch": Pointer("fp32", (), 4)})
 
-    def run(self, args: tuple[Any, ...], addresses: list[int]) -> None:
-        if not self._direct:
-            return self._run_through_triton(args)
+        # One buffer holds every parameter: the addresses, the scratch's, a signature's words, a zero, and the floats.
+        first_floats, integers = floats(call), work(call).integers
+        self._has_floats = bool(first_floats)
+        self._float_bytes: dict[tuple[Any, ...], bytes] = {}  # by options, which may differ from layer to layer
+        words = len(axes) + len(integers)
+        layout = struct.Struct(f"{len(given) + 1}Q{8 * words}s8x{4 * len(first_floats)}s")
+        self._buffer, self._lock = ctypes.create_string_buffer(layout.size), threading.Lock()
+        self._pack, self._pack_words = layout.pack_into, struct.Struct(f"{words}q").pack
+        *slots, zero = (ctypes.addressof(self._buffer) + 8 * i for i in range(len(given) + words + 2))
+        parameters = [slots[place] for place in self._tensors.values()] + slots[len(given) :]
+        streaming_flag = len(parameters) - 1
+        parameters += [zero + 8 + 4 * i for i in range(len(first_floats))]
+        number_types = record({name: _NUMBER_TYPES[type(x)] for name, x in (integers | first_floats).items()})
+
+        self.compiled: list[Any] = []
+        self._steps: list[_Step] = []
+        for kernel in () if _gpu.INTERPRETING else kernels:
+            map_types = tuple([(getattr(self._pointers, name).element, boxes.box) for name, boxes in kernel.maps])
+            flag = streaming_flag if kernel.may_stream else None
+            signature = _triton.Signature(self._pointers, number_types, kernel.constants, map_types, flag)
+            compiled = _triton.compile_kernel(
+                kernel.function, signature, kernel.warps, kernel.registers, gpu, self._device
+            )
+            self.compiled.append(compiled)
+            if self._device.type == "cuda" and (binary := _triton.load(compiled, self._device)):
+                addresses, map_slots = _triton.parameters(signature, parameters, zero)
+                places = [(self._tensors[name], boxes) for name, boxes in kernel.maps]
+                maps = [(slot, i, starts[i], boxes) for slot, (i, boxes) in zip(map_slots, places, strict=True)]
+                self._steps.append(_Step(_driver.Launch(*binary, gpu.dependent_launch, addresses), maps))
+
+    def runner(self, schema: Schema, args: tuple[Any, ...], geometry: Geometry) -> Runner:
+        work = self.work(schema.parse(*args))
+        if max(*work.integers.values(), *work.programs, 0) >= 1 << 31:
+            for name, number in (*work.integers.items(), ("tiles of work", max(work.programs, default=0))):
+                if type(number) is int and number >= 1 << 31:
+                    raise ValueError(f"the Triton kernels take fewer than 2^31 {name}, got {number}")
+        sizes, all_strides = [*geometry.sizes, 0], geometry.strides
+        strides = [all_strides[axis] if sizes[axis] > 1 else 0 for axis in self._axes]
+        steps = [step for step in zip(work.programs, self._steps, strict=False) if step[0]]
+        words = self._pack_words(*strides, *work.integers.values())
+        return functools.partial(self.run, _Sized(schema, work, sizes, strides, words, steps))
+
+    def run(self, sized: _Sized, args: tuple[Any, ...], addresses: list[int]) -> None:
+        schema, work, sizes, _, words, steps = sized
+        if not steps:
+            return self._run_through_triton(sized, args)
         index = self._index
         if torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
-                return self.run(args, addresses)
+                return self.run(sized, args, addresses)
         if not _driver.thread.has_context:
             _driver.bind_context(index)
+        floats = b""
+        if self._has_floats:
+            floats = self._float_bytes.get(args[schema.first_option :]) or self._pack_floats(schema, args)
         stream = torch._C._cuda_getCurrentRawStream(index)
-        scratch = self.scratch_floats and torch._C._cuda_cudaCachingAllocator_raw_alloc(4 * self.scratch_floats, stream)
+        scratch = work.scratch_floats and torch._C._cuda_cudaCachingAllocator_raw_alloc(4 * work.scratch_floats, stream)
         try:
             with self._lock:
-                self._pack(self._addresses, 0, *addresses, scratch)
-                for launch, maps in self._direct:
+                self._pack(self._buffer, 0, *addresses, scratch, words, floats)
+                for programs, (launch, maps) in steps:
                     if maps:
-                        held = [_driver.tensor_map(addresses[tensor], boxes) for _, tensor, boxes in maps]
-                        for (parameter, _, _), (address, _) in zip(maps, held, strict=True):
+                        held = [_driver.tensor_map(addresses[i], sizes[axis], boxes) for _, i, axis, boxes in maps]
+                        for (parameter, _, _, _), (address, _) in zip(maps, held, strict=True):
                             launch.parameters[parameter] = address
-                    launch.start(stream)
+                    launch.start(programs, stream)
         finally:
             if scratch:  # the allocator reuses it only for later work on this stream
                 torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
 
-    def _run_through_triton(self, args: tuple[Any, ...]) -> None:
+    def _pack_floats(self, schema: Schema, args: tuple[Any, ...]) -> bytes:
+        if len(self._float_bytes) >= _MAX_OPTIONS:
+            self._float_bytes.clear()
+        floats = array.array("f", self._floats_of(schema.parse(*args)).values()).tobytes()
+        self._float_bytes[args[schema.first_option :]] = floats
+        return floats
+
+    def _run_through_triton(self, sized: _Sized, args: tuple[Any, ...]) -> None:
         """In the interpreter, and on a release of Triton that we do not know."""
-        scratch = torch.empty(self.scratch_floats, dtype=torch.float32, device=self.device)
+        scratch = torch.empty(sized.work.scratch_floats, dtype=torch.float32, device=self._device)
         if _gpu.INTERPRETING:
             scratch.fill_(torch.nan)  # so that reading what no program wrote shows
-        given = [x for x in args if isinstance(x, Tensor)]
-        named = {name: given[i] for name, i in self._tensors.items()} | {"scratch": scratch}
-        tensors = record({name: named.get(name) for name in self._pointers._fields})
+        given, run_time = [x for x in args if isinstance(x, Tensor)], iter(sized.strides)
+        tensors, strides = {}, {}
+        for name, pointer in zip(self._pointers._fields[:-1], self._pointers, strict=False):
+            tensors[name] = pointer and given[self._tensors[name]]
+            strides[name] = pointer and tuple([next(run_time) if n is None else n for n in pointer.strides])
+        numbers = record(sized.work.integers | self._floats_of(sized.schema.parse(*args)))
         with torch.cuda.device_of(scratch):
-            for kernel, programs, constants in self.steps:
-                kernel[programs, 1, 1](tensors, self._strides, self._numbers, constants)
+            for i, (kernel, programs) in enumerate(zip(self.kernels, sized.work.programs, strict=True)):
+                if programs:
+                    launch = (kernel.function if _gpu.INTERPRETING else self.compiled[i])[programs, 1, 1]
+                    launch(record(tensors | {"scratch": scratch}), record(strides), numbers, kernel.constants)

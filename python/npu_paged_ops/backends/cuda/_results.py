@@ -1,7 +1,7 @@
 """Turns partial attention into output: at once, or by way of pieces in the scratch where a context was split.
 
-The scratch holds `n.pieces` accumulators of Dv floats, then as many peaks, then as many totals. Sinks and `v_scale`
-enter only when a row is normalised, which happens once.
+The scratch holds `n.pieces` accumulators of Dv floats, then as many peaks, then as many totals, then a kernel's own
+notes, as int32. Sinks and `v_scale` enter only when a row is normalised, which happens once.
 """
 
 import math
@@ -55,6 +55,11 @@ def write_rows(t: tl.tuple, s: tl.tuple, rows: Rows, options: tl.tuple, partial:
 @triton.jit
 def peaks(t: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
     return t.scratch + n.pieces.to(tl.int64) * C.dv
+
+
+@triton.jit
+def notes(t: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    return (peaks(t, n, C) + n.pieces + n.pieces).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from npu_paged_ops.backends.cuda._gpu import Gpu
 
 TILE_BYTES = 4096  # of an elementwise program: two 16-byte accesses for each of 128 threads
 JOIN_REGISTERS = 128  # a thread; so that an SM holds 16 warps of a join, or 4 beside two programs of a decode
+_WARP_ACCUMULATOR = 32 * 128  # floats: half of a warp's registers
 
 
 def cdiv(a: int, b: int) -> int:
@@ -84,6 +85,10 @@ def _for_decode(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     elif shape.value_width > 256 and gpu.shared_bytes > 192 << 10:
         # So wide a head would get tiles too short to occupy the warps. One program takes the whole SM instead.
         tile, warps, per_sm = 64, 8, 1
+    rows = min(rows, max(power_of_2_below(warps * _WARP_ACCUMULATOR // shape.value_width), 16))
+    if gpu.tensor_columns and shape.value_width > 128:
+        # From 64 rows the accumulator would take all of the SM's tensor memory, and spill on its way through registers.
+        rows = min(rows, 32)
     if shape.window is not None and shape.window <= 256:
         # Too short to repay a prefix sum and a join. Small tiles keep more programs resident.
         return Settings(rows, min(tile, 32), 3, warps, per_sm, by_shares=False)
@@ -96,8 +101,9 @@ def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     rows = _most_rows(shape)
     if shape.itemsize == 4:
         return Settings(rows, rows, 2, 4, per_sm=2, by_shares=False)
+    warps = 8 if rows >= 64 or rows * shape.value_width > 4 * _WARP_ACCUMULATOR else 4
     # Invariance needs one loop: two could be compiled to round differently, and which a tile meets depends on its rows.
-    settings = Settings(rows, 64, 3, 8 if rows >= 64 else 4, per_sm=1, by_shares=False, peeled=not batch_invariant)
+    settings = Settings(rows, 64, 3, warps, per_sm=1, by_shares=False, peeled=not batch_invariant)
     if gpu.capability == 90 and shape.streamed and max(shape.key_width, shape.value_width) <= 128:
         # No operand but the weights passes through registers, so two programs fit an SM, with a few spills. One's
         # products then run during the other's softmax.
@@ -140,10 +146,9 @@ def row_tile(size: int, itemsize: int, tile_bytes: int = TILE_BYTES) -> tuple[in
     return min(max(tile_bytes // (width * itemsize), 1), 128), width
 
 
-def rope_tiles(total_bytes: int, gpu: Gpu) -> dict[int, bool]:
-    """Both tile sizes, and which to launch. Half tiles end sooner, as long as all are resident at once."""
-    few = total_bytes <= 8 * gpu.sms * TILE_BYTES // 2
-    return {TILE_BYTES // 2: few, TILE_BYTES: not few}
+def takes_half_tiles(total_bytes: int, gpu: Gpu) -> bool:
+    """For RoPE. Half tiles end sooner, as long as all are resident at once."""
+    return total_bytes <= 8 * gpu.sms * TILE_BYTES // 2
 
 
 def load_chunk(rows: int, tile_rows: int, scan_steps: int, gpu: Gpu) -> int:

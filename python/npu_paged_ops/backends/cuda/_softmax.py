@@ -13,7 +13,6 @@ import triton.language as tl
 from npu_paged_ops.backends.cuda._common import at, at2, at3, clamp
 
 LOG2E = tl.constexpr(math.log2(math.e))
-LN2 = tl.constexpr(math.log(2))
 
 
 class Rows(NamedTuple):
@@ -56,6 +55,12 @@ def exp(x: tl.tensor) -> tl.tensor:
 def finite(peak: tl.tensor) -> tl.tensor:
     """What to subtract from scores, so that a row with no visible key gives weights of 0 and not NaN."""
     return tl.where(peak == -math.inf, 0.0, peak)
+
+
+@triton.jit
+def _rounded_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """A plain product would be fused into the subtraction of its own maximum, and leave its rounding error there."""
+    return tl.fma(x, y, 0.0)
 
 
 @triton.jit
@@ -139,7 +144,7 @@ def _adjust(
     C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if C.capped:
-        scores = n.softcap * _tanh(scores * (1 / n.softcap))
+        scores = _rounded_product(_tanh(scores * (1 / n.softcap)), n.softcap)
     if t.alibi_slopes is not None:
         slopes = tl.load(at(t.alibi_slopes, s.alibi_slopes, rows.head), rows.exists, 0.0)
         scores -= slopes[:, None] * tl.abs(rows.position[:, None] - keys[None, :]).to(tl.float32)
@@ -168,6 +173,7 @@ def _steps(
 ) -> tl.tuple:  # fmt: skip
     """Adds the tiles that start in low..high-1 to `state`. Unless MASKED, every row must see all their keys."""
     acc, peak, weights = state
+    to_log2 = factor * LOG2E if C.folded else tl.full([C.rows], LOG2E, tl.float32)
     # Ids are carried from the step before. Loaded in their own step, they would take half of the pipeline's stages.
     next_k_ids = _block_ids(t.block_table, s.block_table, rows.seq, low, span.stop, C)
     next_v_ids = next_k_ids
@@ -199,16 +205,12 @@ def _steps(
         for i in tl.static_range(C.key.count + C.rope.count):
             scores = tl.dot(q[i], tl.trans(k[i].to(q[i].dtype)), scores, input_precision="ieee")
         if not C.folded:
-            scores = _adjust(t, s, n, scores * factor[:, None], rows, keys, owned, C)
+            scores = _adjust(t, s, n, _rounded_product(scores, factor[:, None]), rows, keys, owned, C)
         if MASKED:
             scores = _mask(n, scores, rows, start, span, C)
-        if C.folded:
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
-            decay = tl.exp2(peak - finite(new_peak))[:, None]
-            p = tl.exp2(scores * factor[:, None] - finite(new_peak)[:, None])
-        else:
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            decay, p = exp(peak - finite(new_peak))[:, None], exp(scores - finite(new_peak)[:, None])
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        decay = tl.exp2((peak - finite(new_peak)) * to_log2)[:, None]
+        p = tl.exp2(tl.fma(scores - finite(new_peak)[:, None], to_log2[:, None], C.boost))
         peak = new_peak
         weights = weights * decay + (p if C.late_sum else tl.sum(p, 1)[:, None])
 
@@ -225,8 +227,6 @@ def _steps(
 @triton.jit
 def attend(t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, span: Keys, C: tl.constexpr) -> Partial:
     q, factor = _load_queries(t, s, n, rows, C)
-    if C.folded:  # scores stay raw until the exponential's own multiply-add, and the peak is in units of log 2
-        factor *= LOG2E
     acc: tl.tuple = ()
     for i in tl.static_range(C.value_parts.count):
         acc += (tl.zeros([C.rows, C.value_parts.each[i].width], tl.float32),)
@@ -243,4 +243,7 @@ def attend(t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, span: Keys, C: tl.
         state = _steps(t, s, n, q, factor, rows, span, low, high, state, False, C)
         low = high
     acc, peak, weights = _steps(t, s, n, q, factor, rows, span, low, span.stop, state, True, C)
-    return Partial(acc, peak * LN2 if C.folded else peak, tl.sum(weights, 1))
+    plain: tl.tuple = ()
+    for i in tl.static_range(C.value_parts.count):
+        plain += (acc[i] * 2.0**-C.boost,)
+    return Partial(plain, _rounded_product(peak, factor) if C.folded else peak, tl.sum(weights, 1) * 2.0**-C.boost)

@@ -9,8 +9,9 @@ import dataclasses
 import functools
 import hashlib
 import re
+import threading
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +24,14 @@ from triton.compiler import ASTSource, make_backend
 from npu_paged_ops.backends.cuda._gpu import Gpu
 
 RELEASE = ".".join(triton.__version__.split(".")[:2])
-_KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")  # whose kernels take their parameters as `parameters` lists them
-TRIED_RELEASES = ("3.6", "3.9")  # that have run on a GPU, as Gluon kernels and rewritten PTX must before they are used
+# Those that have run on a GPU, as Gluon kernels, rewritten PTX and `parameters` must before they are used.
+RELEASES = ("3.6", "3.7", "3.8", "3.9")
+
+_HASHING = threading.Lock()
+
+
+class KernelTooLarge(RuntimeError):
+    """A kernel, as compiled, needs more shared or tensor memory than its GPU has."""
 
 
 class Pointer(NamedTuple):
@@ -47,6 +54,18 @@ class Binary(NamedTuple):
     function: int
     threads: int
     shared_bytes: int
+
+
+def _once(function: Callable[..., Any]) -> Any:
+    """`functools.cache`, where a thread waits for another only if that one is working on the same arguments."""
+    cached, locks = functools.cache(function), collections.defaultdict[Any, threading.Lock](threading.Lock)
+
+    def call(*args: Any) -> Any:
+        with locks[args]:
+            return cached(*args)
+
+    vars(call)["cache_clear"] = cached.cache_clear
+    return call
 
 
 @functools.cache
@@ -115,11 +134,19 @@ def _hash_callees_first(function: Any) -> str:
 def compile_kernel(
     kernel: Any, signature: Signature, warps: int, registers: int | None, gpu: Gpu, device: torch.device
 ) -> Any:
-    _hash_callees_first(kernel)  # before `functools.cache` hashes it
-    return _compile(kernel, signature, warps, registers, gpu, device)
+    with _HASHING:
+        _hash_callees_first(kernel)  # before a cache hashes it
+    compiled = _compile(kernel, signature, warps, registers, gpu, device)
+    for needed, most, what in (
+        (compiled.metadata.shared, gpu.shared_bytes, "bytes of shared memory"),
+        (compiled.metadata.tmem_size or 0, gpu.tensor_columns, "columns of tensor memory"),
+    ):
+        if needed > most:
+            raise KernelTooLarge(f"{compiled.name} needs {needed} {what}, and this GPU has {most}")
+    return compiled
 
 
-@functools.cache
+@_once
 def _compile(
     kernel: Any, signature: Signature, warps: int, registers: int | None, gpu: Gpu, device: torch.device
 ) -> Any:
@@ -129,7 +156,7 @@ def _compile(
     options |= {"num_stages": 1, "enable_fp_fusion": True}
     target = GPUTarget("cuda", gpu.capability, 32)
     compiled = triton.compile(_source(kernel, signature), target, options)
-    if signature.streaming_flag is not None and gpu.capability == 90 and RELEASE in TRIED_RELEASES:
+    if signature.streaming_flag is not None and gpu.capability == 90 and RELEASE in RELEASES:
         _add_eviction_hints(compiled, signature.streaming_flag, target, options)
     return compiled
 
@@ -170,21 +197,17 @@ def _add_eviction_hints(compiled: Any, flag: int, target: Any, options: dict[str
     compiled.asm["cubin"] = compiled.kernel = Path(path).read_bytes()
 
 
-def launches_directly() -> bool:
+def is_instrumented() -> bool:
     """Triton's instrumentation adds parameters of its own."""
-    return RELEASE in _KNOWN_RELEASES and not triton.knobs.compilation.instrumentation_mode
+    return bool(triton.knobs.compilation.instrumentation_mode)
 
 
-def shared_bytes(compiled: Any) -> int:
-    return compiled.metadata.shared
-
-
-@functools.cache
+@_once
 def load(compiled: Any, device: torch.device) -> Binary | None:
     """Loads the kernel on its device. None means that only Triton's public launch, `compiled[grid]`, may start it."""
     with torch.cuda.device(device):
         compiled[1, 1, 1]
-    if not launches_directly():
+    if RELEASE not in RELEASES or is_instrumented():
         return None
     return Binary(compiled.function, 32 * compiled.metadata.num_warps, compiled.metadata.shared)
 

@@ -1,17 +1,21 @@
 """Plans prefill, decode and MLA. `_softmax` has the loop; `_by_shares` and `_by_tiles` divide the work."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from npu_paged_ops.backends.cuda import _settings
-from npu_paged_ops.backends.cuda._by_shares import attend_shares, join_shares
+from npu_paged_ops.backends.cuda._by_shares import NOTE, attend_shares, join_shares
 from npu_paged_ops.backends.cuda._by_tiles import attend_tiles, join_tiles
-from npu_paged_ops.backends.cuda._path import takes_hopper_path
-from npu_paged_ops.backends.cuda._plan import Plan, SharedMemoryExceeded, is_aligned, same_names
+from npu_paged_ops.backends.cuda._gpu import Gpu, describe
+from npu_paged_ops.backends.cuda._path import LEAST_FACTOR, why_not_hopper
+from npu_paged_ops.backends.cuda._plan import Kernel, Plan, Work, is_aligned, same_names
 from npu_paged_ops.backends.cuda._settings import Settings, cdiv, power_of_2_above, power_of_2_below
-from npu_paged_ops.backends.cuda._slices import Slices, within_scratch
+from npu_paged_ops.backends.cuda._slices import SlicedPlan
+from npu_paged_ops.backends.cuda._triton import KernelTooLarge
 from npu_paged_ops.ops._limits import MAX_SIZE
 from npu_paged_ops.ops.attention import AttentionCall
 
@@ -20,6 +24,8 @@ OTHERS = (
     "block_table", "value_block_table", "context_lens", "cu_seqlens_q", "sinks", "alibi_slopes", "bias", "k_scale",
     "v_scale", "lse",
 )  # fmt: skip
+
+Schedule = tuple[list[Kernel], Callable[[dict[str, int]], Work]]  # the function takes `_integers`
 
 _INVARIANT_SPLITS = 32  # enough to fill a GPU with one long sequence of 8 KV heads
 _LEAST_PIECE = 512  # keys; writing and joining a shorter piece costs more than it saves
@@ -64,7 +70,8 @@ class _Constants:
     windowed: bool
     capped: bool
     aligned: bool  # tiles start at multiples of their size
-    folded: bool  # the scores need only a positive factor
+    folded: bool  # the scores need only a positive factor, which the exponential's own multiply-add applies
+    boost: float  # weights are 2^boost times too large, so that float16 does not flush small ones to 0
     peeled: bool
     late_sum: bool
     never_split: bool
@@ -76,28 +83,34 @@ class _Constants:
     dependent_launch: bool
 
 
-def paged_attention(call: AttentionCall) -> Plan | Slices:
-    return within_scratch(call, _plan)
-
-
-def _plan(call: AttentionCall) -> Plan:
-    return plan_attention(call, call, {**same_names(*DATA), "q_rope": None, "rope_cache": None}, same_names(*OTHERS))
+def paged_attention(call: AttentionCall) -> Plan:
+    return plan_attention(call, lambda call: call, same_names(*DATA), same_names(*OTHERS))
 
 
 def plan_attention(
-    source: Any, call: AttentionCall, data: Mapping[str, str | None], others: Mapping[str, str | None]
-) -> Plan:
+    source: Any, attention_of: Callable[[Any], AttentionCall], data: Mapping[str, str | None],
+    others: Mapping[str, str | None],
+) -> Plan:  # fmt: skip
     """`source` is the operator's own call, which `data` and `others` name the fields of."""
-    plan = Plan(source, data, others)
-    plan.gpu.require_float8("key_cache", call.key_cache)
-    plan.gpu.require_float8("value_cache", call.value_cache)
+    call = attention_of(source)
+    gpu, page = describe(call.query.device), call.key_cache.shape[1]
+    gpu.require_float8("key_cache", call.key_cache)
+    gpu.require_float8("value_cache", call.value_cache)
     rope_cache = getattr(source, "rope_cache", None)
-    tensors = [getattr(source, field) for field in data.values() if field is not None]
-    if takes_hopper_path(call, rope_cache, tensors, plan.gpu):
-        from npu_paged_ops.backends.cuda.hopper.attention import add_launches
+    tensors = [getattr(source, field) for field in data.values() if field in source._fields]
 
-        add_launches(plan, call, rope_cache, _numbers(call))
-        return plan
+    def plan(kernels: list[Kernel], work: Callable[[dict[str, int]], Work]) -> Plan:
+        made = (SlicedPlan if call.batch_invariant and call.cu_seqlens_q is None else Plan)(
+            source, data, others, kernels,
+            lambda source: work(_integers(attention_of(source), page)), lambda source: _floats(attention_of(source)),
+        )  # fmt: skip
+        made.why_not_hopper = lacking
+        return made
+
+    if (lacking := why_not_hopper(call, rope_cache, tensors, gpu)) is None:
+        from npu_paged_ops.backends.cuda.hopper.attention import schedule
+
+        return plan(*schedule(call, rope_cache, gpu))
 
     d, dv, rope = call.query.shape[2], call.out.shape[2], 0 if rope_cache is None else rope_cache.shape[3]
     key_width, value_width = _parts(d).width + _parts(rope).width, _parts(dv).width
@@ -112,22 +125,21 @@ def plan_attention(
         streamed=all(is_aligned(x) and x.itemsize > 1 for x in tensors if x.dim() == 4),
         even_parts=len({part.width for size in (d, rope, dv) for part in _parts(size).each}) == 1,
     )
-    settings = _settings.choose(shape, plan.gpu, call.batch_invariant)
+    settings = _settings.choose(shape, gpu, call.batch_invariant)
     if call.query.shape[1] == 0:
-        return plan
+        return plan([], lambda n: Work(n, []))
     while True:
         try:
-            schedule = _add_shares if settings.by_shares else _add_tiles
-            schedule(plan, call, settings, _constants(plan, call, shape, settings, rope), _numbers(call))
-            return plan
-        except SharedMemoryExceeded:
+            c = _constants(gpu, call, shape, settings, rope)
+            return plan(*(_shares(gpu, settings, c) if settings.by_shares else _tiles(gpu, settings, c, call)))
+        except KernelTooLarge:
             smaller = settings.smaller()
             if smaller is None:
                 raise
             settings = smaller
 
 
-def _constants(plan: Plan, call: AttentionCall, shape: _settings.Shape, settings: Settings, rope: int) -> _Constants:
+def _constants(gpu: Gpu, call: AttentionCall, shape: _settings.Shape, settings: Settings, rope: int) -> _Constants:
     _, page, kv_heads, dv = call.value_cache.shape
     short = call.window is not None and call.window <= _LEAST_PIECE
     plain = call.softcap is None and call.alibi_slopes is None and call.bias is None and call.k_scale is None
@@ -145,7 +157,8 @@ def _constants(plan: Plan, call: AttentionCall, shape: _settings.Shape, settings
         windowed=call.window is not None,
         capped=call.softcap is not None,
         aligned=not (shape.one_query and call.window is not None),
-        folded=plain and settings.rows >= 64 and call.score_factor > 1e-9,
+        folded=plain and settings.rows >= 64 and call.score_factor > LEAST_FACTOR,
+        boost=15.0 * (call.value_cache.dtype != torch.bfloat16 and call.query.dtype != torch.float32),
         peeled=settings.peeled,
         never_split=not settings.by_shares and (short if shape.one_query else call.batch_invariant),
         late_sum=settings.rows < 64,
@@ -154,67 +167,77 @@ def _constants(plan: Plan, call: AttentionCall, shape: _settings.Shape, settings
         stages=settings.stages,
         seq_cost=settings.seq_cost,
         least_steps=cdiv(_LEAST_PIECE, settings.tile),
-        dependent_launch=plan.gpu.dependent_launch,
+        dependent_launch=gpu.dependent_launch,
     )
 
 
-def _numbers(call: AttentionCall) -> dict[str, Any]:
-    key_blocks, page = call.key_cache.shape[:2]
-    value_blocks = call.value_cache.shape[0]
-    limits = [MAX_SIZE if key_blocks and value_blocks else 0]
-    limits += [table.shape[1] * page for table in (call.block_table, call.value_block_table) if table is not None]
-    limits += [] if call.bias is None else [call.bias.shape[2]]
+def _integers(call: AttentionCall, page: int) -> dict[str, int]:
+    (tokens, heads, _), (batch, width) = call.query.shape, call.block_table.shape
+    key_blocks, value_blocks = call.key_cache.shape[0], call.value_cache.shape[0]
+    if call.value_block_table is not None:
+        width = min(width, call.value_block_table.shape[1])
+    capacity = width * page if call.bias is None else min(width * page, call.bias.shape[2])
     return {
-        "batch": call.block_table.shape[0],
-        "tokens": call.query.shape[0],
-        "query_rows": call.query.shape[0] * call.query.shape[1],
-        "capacity": min(limits),
+        "batch": batch,
+        "tokens": tokens,
+        "query_rows": tokens * heads,
+        "capacity": capacity if key_blocks and value_blocks else 0,
         "last_key_block": max(key_blocks - 1, 0),
         "last_value_block": max(value_blocks - 1, 0),
         "window": min(call.window or 0, MAX_SIZE),
-        "score_factor": call.score_factor,
-        "value_factor": call.value_factor,
-        "softcap": call.softcap or 0.0,
     }
 
 
-def _add_shares(plan: Plan, call: AttentionCall, settings: Settings, c: _Constants, numbers: dict[str, Any]) -> None:
-    batch, heads, units = numbers["batch"], call.query.shape[1], c.kv_heads * cdiv(c.group, c.rows)
-    if batch * (cdiv(numbers["capacity"], c.tile) + 1 + c.seq_cost) >= (1 << 31) - (1 << 16):
-        raise ValueError(
-            f"block_table must cover fewer than 2^31 tiles of {c.tile} tokens, got {list(call.block_table.shape)}"
-        )
-    shares = _settings.share_count(units, batch, settings, plan.gpu)
-    joined, pieces = min(batch, shares - 1) * heads, 2 * shares * heads
-    lanes = _settings.join_lanes(joined, c.dv, plan.gpu)
-    plan.set_numbers(**numbers, shares=shares, pieces=pieces, lanes=lanes, streaming=1)
-    plan.add(attend_shares, shares * units if batch else 0, c, settings.warps, may_stream=True)
-    plan.add(join_shares, joined * lanes, c, warps=1, registers=_settings.JOIN_REGISTERS)
-    plan.scratch_floats = pieces * (c.dv + 2)
+def _floats(call: AttentionCall) -> dict[str, float]:
+    return {"score_factor": call.score_factor, "value_factor": call.value_factor, "softcap": call.softcap or 0.0}
 
 
-def _add_tiles(plan: Plan, call: AttentionCall, settings: Settings, c: _Constants, numbers: dict[str, Any]) -> None:
-    batch, tokens, rows = numbers["batch"], numbers["tokens"], numbers["query_rows"]
-    tiles = batch * cdiv(c.group, c.rows) if c.one_query else (tokens * c.group // c.rows + batch + 1) * (tokens > 0)
-    if not call.batch_invariant:
-        likely_tiles = max(cdiv(tokens * c.group, c.rows), min(batch, tokens))
-        splits = _settings.split_count(likely_tiles * c.kv_heads, settings, plan.gpu)
-    else:  # where a prefill tile's pieces end would depend on which queries share it
-        splits = _INVARIANT_SPLITS if c.one_query else 1
+def _shares(gpu: Gpu, settings: Settings, c: _Constants) -> Schedule:
+    heads, units = c.kv_heads * c.group, c.kv_heads * cdiv(c.group, c.rows)
 
-    longest = numbers["capacity"]
-    if c.windowed:
-        longest = min(longest, numbers["window"] + (0 if c.one_query else c.rows + c.tile))
-    most_pieces = max(min(splits, cdiv(longest, c.least_steps * c.tile)), 1)
-    # An idle program still holds an SM for a microsecond, so in a large batch each takes several pieces.
-    workers = min(most_pieces, cdiv(64 * plan.gpu.sms, max(tiles, 1) * c.kv_heads)) if c.one_query else most_pieces
-    split = most_pieces > 1
-    lanes, pieces = _settings.join_lanes(rows, c.dv, plan.gpu), rows * most_pieces * split
-    cuts = {"splits": splits, "most_pieces": most_pieces, "workers": workers, "pieces": pieces}
-    plan.set_numbers(**numbers, **cuts, tiles=tiles, lanes=lanes, streaming=1)
-    plan.add(attend_tiles, tiles * c.kv_heads * workers, c, settings.warps, settings.registers, may_stream=c.one_query)
+    def work(n: dict[str, int]) -> Work:
+        batch = n["batch"]
+        if batch * (cdiv(n["capacity"], c.tile) + 1 + c.seq_cost) >= (1 << 31) - (1 << 16):
+            raise ValueError(
+                f"block_table must cover fewer than 2^31 tiles of {c.tile} tokens, got {batch} rows of {n['capacity']}"
+            )
+        shares = _settings.share_count(units, batch, settings, gpu)
+        joined, pieces = min(batch, shares - 1) * heads, 2 * shares * heads
+        lanes = _settings.join_lanes(joined, c.dv, gpu)
+        n |= {"shares": shares, "pieces": pieces, "lanes": lanes, "streaming": 1}
+        return Work(n, [shares * units if batch else 0, joined * lanes], pieces * (c.dv + 2) + shares * NOTE.value)
+
+    join = Kernel(join_shares, c, warps=1, registers=_settings.JOIN_REGISTERS)
+    return [Kernel(attend_shares, c, settings.warps, may_stream=True), join], work
+
+
+def _tiles(gpu: Gpu, settings: Settings, c: _Constants, call: AttentionCall) -> Schedule:
+    kernels = [Kernel(attend_tiles, c, settings.warps, settings.registers, may_stream=c.one_query)]
     if not c.never_split:
-        plan.add(
-            join_tiles, min(rows, 16 * plan.gpu.sms) * lanes * split, c, warps=1, registers=_settings.JOIN_REGISTERS
+        kernels.append(Kernel(join_tiles, c, warps=1, registers=_settings.JOIN_REGISTERS))
+    invariant = call.batch_invariant
+
+    def work(n: dict[str, int]) -> Work:
+        batch, tokens, rows, longest = n["batch"], n["tokens"], n["query_rows"], n["capacity"]
+        tiles = (
+            batch * cdiv(c.group, c.rows) if c.one_query else (tokens * c.group // c.rows + batch + 1) * (tokens > 0)
         )
-    plan.scratch_floats = (pieces * (c.dv + 2) + rows) * split
+        if not invariant:
+            likely_tiles = max(cdiv(tokens * c.group, c.rows), min(batch, tokens))
+            splits = _settings.split_count(likely_tiles * c.kv_heads, settings, gpu)
+        else:  # where a prefill tile's pieces end would depend on which queries share it
+            splits = _INVARIANT_SPLITS if c.one_query else 1
+
+        if c.windowed:
+            longest = min(longest, n["window"] + (0 if c.one_query else c.rows + c.tile))
+        most_pieces = max(min(splits, cdiv(longest, c.least_steps * c.tile)), 1)
+        # An idle program still holds an SM for a microsecond, so in a large batch each takes several pieces.
+        workers = min(most_pieces, cdiv(64 * gpu.sms, max(tiles, 1) * c.kv_heads)) if c.one_query else most_pieces
+        split = most_pieces > 1
+        lanes, pieces = _settings.join_lanes(rows, c.dv, gpu), rows * most_pieces * split
+        n |= {"splits": splits, "most_pieces": most_pieces, "workers": workers, "pieces": pieces}
+        n |= {"tiles": tiles, "lanes": lanes, "streaming": 1}
+        programs = [tiles * c.kv_heads * workers, min(rows, 16 * gpu.sms) * lanes * split]
+        return Work(n, programs[: len(kernels)], (pieces * (c.dv + 2) + rows) * split)
+
+    return kernels, work

@@ -1,17 +1,20 @@
 """Cache load and store. A row is one head of one token, and a program moves a tile of consecutive rows."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from npu_paged_ops.backends.cuda import _settings
 from npu_paged_ops.backends.cuda._common import at, at2, at3, begin, clamp, split_rows
-from npu_paged_ops.backends.cuda._plan import Int64, Plan, same_names
+from npu_paged_ops.backends.cuda._gpu import Gpu, describe
+from npu_paged_ops.backends.cuda._plan import Int64, Kernel, Plan, Work, same_names
 from npu_paged_ops.backends.cuda._settings import cdiv
 from npu_paged_ops.ops.cache import LoadCall, StoreCall
+from npu_paged_ops.ops.rope import RopeAndStoreCall
 
+STORE_OTHERS = ("slot_mapping", "k_scale", "v_scale")
 SCAN = tl.constexpr(128)  # lengths in a step of the prefix sum; fixed, so that no batch size recompiles
 
 
@@ -35,51 +38,55 @@ class CacheConstants:
     cumsum: bool = False
 
 
-def _constants(
-    plan: Plan, call: LoadCall | StoreCall, k_scaled: bool = False, v_scaled: bool = False
-) -> CacheConstants:
+def _constants(gpu: Gpu, call: LoadCall | StoreCall, k_scaled: bool = False, v_scaled: bool = False) -> CacheConstants:
     _, page, kv_heads, d = call.key_cache.shape
     dv = d if call.value_cache is None else call.value_cache.shape[3]
     (k_rows, k_width), (v_rows, v_width) = (_settings.row_tile(size, call.key.itemsize) for size in (d, dv))
     k, v = Head(d, k_width, k_scaled), Head(dv, v_width, v_scaled)
     cumsum = isinstance(call, LoadCall) and call.cumsum
-    return CacheConstants(kv_heads, page, k, v, min(k_rows, v_rows), plan.gpu.dependent_launch, cumsum)
+    return CacheConstants(kv_heads, page, k, v, min(k_rows, v_rows), gpu.dependent_launch, cumsum)
 
 
 def paged_cache_load(call: LoadCall) -> Plan:
+    gpu = describe(call.key.device)
+    c = _constants(gpu, call)
+
+    def work(call: LoadCall) -> Work:
+        (batch, width), rows, blocks = call.block_table.shape, call.key.shape[0] * c.kv_heads, call.key_cache.shape[0]
+        chunk = _settings.load_chunk(rows, c.rows, cdiv(batch, SCAN.value), gpu)
+        integers = {"batch": batch, "rows": rows, "chunk": chunk, "blocks": blocks, "capacity": width * c.page}
+        return Work(integers, [cdiv(rows, chunk) if batch else 0])
+
     data = same_names("key_cache", "value_cache", "key", "value")
-    plan = Plan(call, data, same_names("block_table", "context_lens", "seq_starts"))
-    c = _constants(plan, call)
-    (batch, width), tokens = call.block_table.shape, call.key.shape[0]
-    chunk = _settings.load_chunk(tokens * c.kv_heads, c.rows, cdiv(batch, SCAN.value), plan.gpu)
-    blocks, capacity = call.key_cache.shape[0], width * c.page
-    plan.set_numbers(batch=batch, rows=tokens * c.kv_heads, chunk=chunk, blocks=blocks, capacity=capacity)
-    plan.add(_load, cdiv(tokens * c.kv_heads, chunk) if batch else 0, c, warps=4)
-    return plan
+    return Plan(call, data, same_names("block_table", "context_lens", "seq_starts"), [Kernel(_load, c, warps=4)], work)
 
 
 def paged_cache_store(call: StoreCall) -> Plan:
-    data = same_names("key", "value", "key_cache", "value_cache")
-    plan = Plan(call, data, same_names("slot_mapping", "k_scale", "v_scale"))
-    c, numbers = describe_store(plan, call)
-    plan.set_numbers(**numbers)
-    plan.add(_store, cdiv(numbers["rows"], c.rows), c, warps=4)
-    return plan
+    c = store_constants(describe(call.key.device), call)
+
+    def work(call: StoreCall) -> Work:
+        integers = store_integers(call, c)
+        return Work(integers, [cdiv(integers["rows"], c.rows)])
+
+    data, others = same_names("key", "value", "key_cache", "value_cache"), same_names(*STORE_OTHERS)
+    return Plan(call, data, others, [Kernel(_store, c, warps=4)], work, store_floats)
 
 
-def describe_store(plan: Plan, call: StoreCall) -> tuple[CacheConstants, dict[str, Any]]:
+def store_constants(gpu: Gpu, call: StoreCall) -> CacheConstants:
     for name, rows, cache in (("key_cache", call.key, call.key_cache), ("value_cache", call.value, call.value_cache)):
         if rows is not None and cache is not None and rows.dtype != cache.dtype:
-            plan.gpu.require_float8(name, cache)
+            gpu.require_float8(name, cache)
     k_scaled = call.k_scale is not None or call.k_scale_number is not None
     v_scaled = call.v_scale is not None or call.v_scale_number is not None
-    c = _constants(plan, call, k_scaled, v_scaled)
-    return c, {
-        "rows": call.key.shape[0] * c.kv_heads,
-        "slots": Int64(call.key_cache.shape[0] * c.page),
-        "k_scale": call.k_scale_number or 1.0,
-        "v_scale": call.v_scale_number or 1.0,
-    }
+    return _constants(gpu, call, k_scaled, v_scaled)
+
+
+def store_integers(call: StoreCall | RopeAndStoreCall, c: CacheConstants) -> dict[str, int]:
+    return {"rows": call.key.shape[0] * c.kv_heads, "slots": Int64(call.key_cache.shape[0] * c.page)}
+
+
+def store_floats(call: StoreCall | RopeAndStoreCall) -> dict[str, float]:
+    return {"k_scale": call.k_scale_number or 1.0, "v_scale": call.v_scale_number or 1.0}
 
 
 @triton.jit

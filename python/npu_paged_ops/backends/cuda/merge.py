@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from npu_paged_ops.backends.cuda._common import at2, begin, split_rows
-from npu_paged_ops.backends.cuda._plan import Plan, same_names
+from npu_paged_ops.backends.cuda._gpu import describe
+from npu_paged_ops.backends.cuda._plan import Kernel, Plan, Work, same_names
 from npu_paged_ops.backends.cuda._settings import cdiv, row_tile
 from npu_paged_ops.backends.cuda._softmax import exp, finite
 from npu_paged_ops.ops.merge import MergeCall
@@ -23,12 +24,15 @@ class _Constants:
 
 
 def merge_attention(call: MergeCall) -> Plan:
-    plan = Plan(call, same_names("out_a", "out_b", "out"), same_names("lse_a", "lse_b", "lse"))
-    tokens, heads, dv = call.out.shape
-    c = _Constants(max(heads, 1), dv, *row_tile(dv, call.out.itemsize), plan.gpu.dependent_launch)
-    plan.set_numbers(rows=tokens * heads)
-    plan.add(_merge, cdiv(tokens * heads, c.rows), c, warps=4)
-    return plan
+    _, heads, dv = call.out.shape
+    c = _Constants(max(heads, 1), dv, *row_tile(dv, call.out.itemsize), describe(call.out.device).dependent_launch)
+
+    def work(call: MergeCall) -> Work:
+        rows = call.out.shape[0] * heads
+        return Work({"rows": rows}, [cdiv(rows, c.rows)])
+
+    data, others = same_names("out_a", "out_b", "out"), same_names("lse_a", "lse_b", "lse")
+    return Plan(call, data, others, [Kernel(_merge, c, warps=4)], work)
 
 
 @triton.jit

@@ -8,15 +8,19 @@ from torch import Tensor
 
 from npu_paged_ops.backends.cuda import _settings
 from npu_paged_ops.backends.cuda._common import at, at2, at3, begin, split_rows
-from npu_paged_ops.backends.cuda._plan import Plan, same_names
+from npu_paged_ops.backends.cuda._gpu import Gpu, describe
+from npu_paged_ops.backends.cuda._plan import Kernel, Plan, Work, same_names
 from npu_paged_ops.backends.cuda._settings import cdiv, power_of_2_above
 from npu_paged_ops.backends.cuda.cache import (
+    STORE_OTHERS,
     CacheConstants,
-    describe_store,
     find_slots,
     put,
     read_values,
     row_scales,
+    store_constants,
+    store_floats,
+    store_integers,
     write_values,
 )
 from npu_paged_ops.ops.rope import RopeAndStoreCall, RopeCall
@@ -36,34 +40,43 @@ class _Constants:
 
 
 def _constants(
-    plan: Plan, x: Tensor, call: RopeCall | RopeAndStoreCall, store: CacheConstants | None, tile_bytes: int
+    gpu: Gpu, x: Tensor, call: RopeCall | RopeAndStoreCall, store: CacheConstants | None, tile_bytes: int
 ) -> _Constants:
     (_, heads, d), half = x.shape, call.cos.shape[1]
     rows, width = _settings.row_tile(d, x.itemsize, tile_bytes)
     pairs, rest = min(power_of_2_above(half), width), min(power_of_2_above(d - 2 * half), width)
-    return _Constants(max(heads, 1), d, half, pairs, rest, call.style == "gptj", rows, plan.gpu.dependent_launch, store)
+    return _Constants(max(heads, 1), d, half, pairs, rest, call.style == "gptj", rows, gpu.dependent_launch, store)
 
 
 def rope(call: RopeCall) -> Plan:
-    plan = Plan(call, same_names("x", "cos", "sin", "out"), same_names("positions"))
-    rows = call.x.shape[0] * call.x.shape[1]
-    plan.set_numbers(query_rows=rows, positions=call.cos.shape[0])
-    for tile_bytes, chosen in _settings.rope_tiles(call.x.numel() * call.x.itemsize, plan.gpu).items():
-        c = _constants(plan, call.x, call, None, tile_bytes)
-        plan.add(_rope, cdiv(rows, c.rows) * chosen, c, warps=4)
-    return plan
+    gpu, heads, row_bytes = describe(call.x.device), call.x.shape[1], call.x.shape[2] * call.x.itemsize
+    half, whole = (_constants(gpu, call.x, call, None, _settings.TILE_BYTES // parts) for parts in (2, 1))
+
+    def work(call: RopeCall) -> Work:
+        rows = call.x.shape[0] * heads
+        halved = _settings.takes_half_tiles(rows * row_bytes, gpu)
+        programs = (cdiv(rows, half.rows), 0) if halved else (0, cdiv(rows, whole.rows))
+        return Work({"query_rows": rows, "positions": call.cos.shape[0]}, programs)
+
+    kernels = [Kernel(_rope, c, warps=4) for c in (half, whole)]
+    return Plan(call, same_names("x", "cos", "sin", "out"), same_names("positions"), kernels, work)
 
 
 def rope_and_store(call: RopeAndStoreCall) -> Plan:
+    gpu, heads = describe(call.query.device), call.query.shape[1]
+    store = store_constants(gpu, call.store)
+    c = _constants(gpu, call.query, call, store, _settings.TILE_BYTES)
+
+    def work(call: RopeAndStoreCall) -> Work:
+        integers, rows = store_integers(call, store), call.query.shape[0] * heads
+        key_tiles = cdiv(integers["rows"], store.rows)
+        integers |= {"query_rows": rows, "positions": call.cos.shape[0], "key_tiles": key_tiles}
+        return Work(integers, [key_tiles + cdiv(rows, c.rows)])
+
     data = same_names("query", "key", "value", "cos", "sin", "key_cache", "value_cache")
-    plan = Plan(call, data, same_names("positions", "slot_mapping", "k_scale", "v_scale"))
-    store, numbers = describe_store(plan, call.store)
-    c = _constants(plan, call.query, call, store, _settings.TILE_BYTES)
-    rows, key_tiles = call.query.shape[0] * call.query.shape[1], cdiv(numbers["rows"], store.rows)
-    plan.set_numbers(**numbers, query_rows=rows, positions=call.cos.shape[0], key_tiles=key_tiles)
     # Most calls are a decode step's few tokens, for which twice the threads cut the latency by a quarter.
-    plan.add(_rope_and_store, key_tiles + cdiv(rows, c.rows), c, warps=8)
-    return plan
+    kernels = [Kernel(_rope_and_store, c, warps=8)]
+    return Plan(call, data, same_names("positions", *STORE_OTHERS), kernels, work, store_floats)
 
 
 @triton.jit

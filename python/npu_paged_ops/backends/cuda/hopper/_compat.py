@@ -10,9 +10,9 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 box_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 gather_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
-# Newer releases make a role's warps meet before its one thread arrives at an mbarrier.
-ARRIVAL_MEETS = gl.constexpr(RELEASE != "3.6")
-PTXAS_13 = gl.constexpr(RELEASE != "3.6")  # it allocates registers differently from 12
+# From 3.8, Triton makes a role's warps meet before its one thread arrives at an mbarrier.
+ARRIVAL_MEETS = gl.constexpr(RELEASE not in ("3.6", "3.7"))
+PTXAS_13 = gl.constexpr(RELEASE not in ("3.6", "3.7", "3.8"))  # for sm_90; it allocates registers differently from 12
 
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 

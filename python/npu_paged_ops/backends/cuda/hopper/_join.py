@@ -10,9 +10,9 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from npu_paged_ops.backends.cuda._common import at2, split_rows
-from npu_paged_ops.backends.cuda._results import head_options, join_pieces, normalise, read_accs, read_sums
+from npu_paged_ops.backends.cuda._results import head_options, join_pieces, normalise, notes, read_accs, read_sums
 from npu_paged_ops.backends.cuda._softmax import exp, finite
-from npu_paged_ops.backends.cuda.hopper._work_list import GROUP, JOIN, JOIN_ROWS, JOINED, JOINS, work_list
+from npu_paged_ops.backends.cuda.hopper._work_list import GROUP, JOIN, JOIN_ROWS, JOINED, JOINS
 
 
 @gluon.jit
@@ -50,18 +50,13 @@ def _join_rows(
 
 @gluon.jit
 def join_work(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr) -> None:
-    """It may read the list before it waits, since the attention kernel lets it launch only after its own wait."""
     gdc_launch_dependents()
-    header = work_list(t, n, C)
-    batches, first_batch = gl.load(header + JOINED), gl.program_id(0) // n.lanes
-    # Idle programs leave at once. One always waits, so that this kernel cannot end before the one it follows.
-    if (first_batch >= batches) & (gl.program_id(0) > 0):
-        return
-    joins = gl.arange(0, GROUP, gl.BlockedLayout([GROUP // 32], [32], [JOIN_ROWS], [0]))  # whole in every warp
-    stops = gl.load(header + JOINS + joins * JOIN)
-    last = gl.min(gl.where(stops == batches, joins, GROUP), 0)  # the joins after this one were never written
     gdc_wait()
-    for batch in range(first_batch, batches, gl.num_programs(0) // n.lanes):
+    header = notes(t, n, C)
+    joins = gl.arange(0, GROUP, gl.BlockedLayout([GROUP // 32], [32], [JOIN_ROWS], [0]))  # whole in every warp
+    batches, stops = gl.load(header + JOINED), gl.load(header + JOINS + joins * JOIN)
+    last = gl.min(gl.where(stops == batches, joins, GROUP), 0)  # the joins after this one were never written
+    for batch in range(gl.program_id(0) // n.lanes, batches, gl.num_programs(0) // n.lanes):
         join = header + JOINS + gl.sum(((joins < last) & (stops <= batch)).to(gl.int32), 0) * JOIN
         stop_batch, q_start, first_piece = gl.load(join), gl.load(join + 1), gl.load(join + 2)
         splits, rows = gl.load(join + 3), gl.load(join + 4)

@@ -26,6 +26,8 @@ from npu_paged_ops.backends.cuda.hopper._rings import (
     PLAIN,
     SWIZZLED,
     Ring,
+    any_in_warp,
+    declare_vote,
     new_barriers,
     new_ring,
     publish,
@@ -37,7 +39,7 @@ from npu_paged_ops.backends.cuda.hopper._rings import (
     wait_full,
 )
 from npu_paged_ops.backends.cuda.hopper._scheduler import schedule
-from npu_paged_ops.backends.cuda.hopper._softmax import LOWEST, ROWS, mma_layout
+from npu_paged_ops.backends.cuda.hopper._softmax import ROWS, mma_layout
 from npu_paged_ops.backends.cuda.hopper._tiles import (
     Tile,
     Tiles,
@@ -45,10 +47,8 @@ from npu_paged_ops.backends.cuda.hopper._tiles import (
     hold_tile,
     let_go,
     new_tiles,
-    report_totals,
     reread_tile,
     row_pointers,
-    send_report,
     take_tile,
 )
 
@@ -135,7 +135,7 @@ def _score(
     tile, index, item = hold_tile(rings.tiles, 0), 0, 0
     while tile.blocks > 0:
         q_left = _load_queries(t, s, tile, q_right.index(0), q_rope.index(0), C)
-        top, total = _softmax.row_max(zeros) + LOWEST, _softmax.lane_sums(zeros, C)
+        sums = _softmax.no_sums(zeros, n, C)
         masked_steps, item = _softmax.clear_steps(n, tile, 0, C)[0], uniform(item)
         slot = item * 0
 
@@ -153,23 +153,19 @@ def _score(
             scores = hopper.warpgroup_mma_wait(0, [scores])
             if step < masked_steps:
                 scores = _softmax.mask(scores, n, reread_tile(rings.tiles, index), 0, tile.last_block - step, C)
-            if C.optimistic and step >= gl.maximum(masked_steps, 1):
-                p, total = _softmax.optimistic_step(scores, top, total, _softmax.score_scale(n, C), C)
-                decay = gl.full_like(top, 1.0)
-            else:
-                p, decay, top, total = _softmax.softmax_step(scores, top, total, _softmax.score_scale(n, C), C)
+            scores, sums, decay, _ = _softmax.follow(scores, sums, n, C)
+            p, sums = _softmax.weigh(scores, sums, 0, C.keys, n, C)
             barrier()  # every warp is done with the rope part
             rings.ropes.index(slot).store(p.to(q_rope.dtype))
             rings.decays.index(slot).store(decay)
             publish()
             item += 1
 
-        rings.norms.index(slot).store(finish_rows(t, s, n, reread_tile(rings.tiles, index), 0, top, total, C))
-        report_totals(rings.tiles, index, total, 0, C)
+        ended = _softmax.end(sums.peak, sums.total, n, C)
+        rings.norms.index(slot).store(finish_rows(t, s, n, reread_tile(rings.tiles, index), 0, ended, C))
         let_go(rings.tiles, index)
         signal(rings.right_ready, slot)
         signal(rings.left_ready, slot)
-        send_report(rings.tiles, index, C)
         index += 1
         tile = hold_tile(rings.tiles, index)
 
@@ -194,7 +190,9 @@ def _accumulate(t: gl.tuple, s: gl.tuple, rings: _Rings, RIGHT: gl.constexpr, C:
         acc = gl.zeros([ROWS, _HALF], gl.float32, layout)
         for step in range(blocks):
             slot = wait(ready, item, 0, True)
-            acc = _softmax.rescale(acc, rings.decays.index(slot).load(per_row))
+            decay = rings.decays.index(slot).load(per_row)
+            if any_in_warp(decay != 1):
+                acc *= decay[:, None]
             values = ring.data.index(slot_of(ring.full, item))
             acc = hopper.warpgroup_mma_wait(
                 0, [hopper.warpgroup_mma(rings.ropes.index(slot), values, acc, is_async=True)]
@@ -203,13 +201,13 @@ def _accumulate(t: gl.tuple, s: gl.tuple, rings: _Rings, RIGHT: gl.constexpr, C:
             item += 1
 
         tile = reread_tile(rings.tiles, index)
+        acc *= rings.norms.index(slot_of(ready, item - 1)).load(per_row)[:, None]
         if tile.splits > 1:
             write_piece(t, tile, 0, RIGHT * _HALF, acc, C)
         else:  # by way of the last block's spent slot, so that each warp writes whole rows
             staging = ring.data.index(slot_of(ring.full, item - 1))
-            norm = rings.norms.index(slot_of(ready, item - 1)).load(per_row)
             barrier()
-            staging.store((acc * norm[:, None]).to(staging.dtype))
+            staging.store(acc.to(staging.dtype))
             barrier()
             write_output(
                 t, s, tile, 0, RIGHT * _HALF, staging.load(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])), C
@@ -223,9 +221,10 @@ def _accumulate(t: gl.tuple, s: gl.tuple, rings: _Rings, RIGHT: gl.constexpr, C:
 
 @gluon.jit
 def mla(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, latents: gl.tensor, ropes: gl.tensor) -> None:
+    declare_vote()
     dtype: gl.constexpr = latents.dtype
     rings = _Rings(
-        new_tiles(4, C),
+        new_tiles(4),
         new_ring(gl.allocate_shared_memory(dtype, [_LEFT_SLOTS, C.keys, _HALF], SWIZZLED), _LEFT_SLOTS, 1, 2),
         new_ring(gl.allocate_shared_memory(dtype, [_RIGHT_SLOTS, C.keys, _HALF], SWIZZLED), _RIGHT_SLOTS, 1, 1),
         gl.allocate_shared_memory(dtype, [_LEFT_SLOTS, C.keys, _ROPE], SWIZZLED),

@@ -18,33 +18,33 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from npu_paged_ops.backends.cuda._common import begin
 from npu_paged_ops.backends.cuda.hopper import _softmax, _weights
-from npu_paged_ops.backends.cuda.hopper._compat import PTXAS_13, gather_load, reinterpret
+from npu_paged_ops.backends.cuda.hopper._compat import gather_load, reinterpret
 from npu_paged_ops.backends.cuda.hopper._loading import block_pages, copy_block
 from npu_paged_ops.backends.cuda.hopper._results import finish_rows, write_output, write_piece
 from npu_paged_ops.backends.cuda.hopper._rings import (
     SWIZZLE,
     SWIZZLED,
     Ring,
+    declare_vote,
     new_barriers,
     new_ring,
     release,
     rolled,
+    signal,
+    slot_of,
     wait_empty,
     wait_full,
 )
 from npu_paged_ops.backends.cuda.hopper._scheduler import schedule
-from npu_paged_ops.backends.cuda.hopper._softmax import LOWEST, ROWS, mma_layout
+from npu_paged_ops.backends.cuda.hopper._softmax import ROWS, Sums, mma_layout
 from npu_paged_ops.backends.cuda.hopper._tiles import (
     Tile,
     Tiles,
     ask_for_next,
     hold_tile,
-    let_go,
     new_tiles,
-    report_totals,
     reread_tile,
     row_pointers,
-    send_report,
     take_tile,
 )
 
@@ -133,16 +133,27 @@ def _multiply(
 
 
 @gluon.jit
+def _weigh(
+    n: gl.tuple, rings: _Rings, scores: gl.tensor, sums: Sums, pending: gl.tensor, v_slot: gl.tensor, item: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The second half of a step. Returns the packed weights, the accumulator after P V, and the sums."""
+    weights, sums = _softmax.weigh(scores, sums, 0, C.early_keys, n, C)
+    if C.early_keys > 0:
+        _softmax.keep_before_wait(sums.total)
+    acc = hopper.warpgroup_mma_wait(0, [pending])
+    release(rings.v, v_slot, True)
+    _weights.keep_order(item)
+    weights, sums = _softmax.weigh(weights, sums, C.early_keys, C.keys, n, C)
+    return _weights.pack(weights, rings.q.data.dtype, acc), acc, sums
+
+
+@gluon.jit
 def _steps(
     n: gl.tuple, rings: _Rings, tile: Tile, q_slot: gl.tensor, state: gl.tuple, item: gl.tensor,
     start: gl.tensor, stop: gl.tensor, MASKED: gl.constexpr, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    OPTIMISTIC: gl.constexpr = C.optimistic and not MASKED
-    # Left to itself, ptxas 13 packs the weights before the wait for P V, and must then copy them. With two consumers,
-    # it pays to weigh three quarters of the keys before that wait, and the rest between the packing instructions.
-    STAGED: gl.constexpr = OPTIMISTIC and PTXAS_13 and C.consumers == 2
-    EARLY: gl.constexpr = C.keys * 3 // 4
-    p, acc, top, total = state
+    p, acc, sums = state
     if not MASKED:
         p = _weights.before_loop(p, item)
     for step in range(start, stop):
@@ -150,41 +161,68 @@ def _steps(
         scores = _softmax.cap(scores, n, C)
         if MASKED:
             scores = _softmax.mask(scores, n, tile, CONSUMER * ROWS, tile.last_block - step, C)
-        if STAGED:
-            weights, total = _softmax.weigh_keys(scores * _softmax.score_scale(n, C) - top[:, None], total, 0, EARLY, C)
-            _weights.keep_order(item + 1)
-        elif OPTIMISTIC:
-            weights, total = _softmax.optimistic_step(scores, top, total, _softmax.score_scale(n, C), C)
-        else:
-            weights, decay, top, total = _softmax.softmax_step(scores, top, total, _softmax.score_scale(n, C), C)
-        acc = hopper.warpgroup_mma_wait(0, [pending])
-        release(rings.v, v_slot, True)
-        if OPTIMISTIC:
-            _weights.keep_order(item)
-            if STAGED:
-                weights, total = _softmax.weigh_keys(weights, total, EARLY, C.keys, C)
-            p = _weights.pack(weights, rings.q.data.dtype, acc)
-        elif PTXAS_13:  # there, packing first would take registers that the product in flight still reads
-            acc, p = _softmax.rescale(acc, decay), _weights.pack(weights, rings.q.data.dtype, acc)
-        else:
-            p, acc = _weights.pack(weights, rings.q.data.dtype, acc), _softmax.rescale(acc, decay)
-    return p, acc, top, total
+        scores, sums, decay, moved = _softmax.follow(scores, sums, n, C)
+        p, acc, sums = _weigh(n, rings, scores, sums, pending, v_slot, item, C)
+        if moved:
+            acc *= _softmax.per_row(decay, acc)
+    return p, acc, sums
+
+
+@gluon.jit
+def _optimistic_steps(
+    n: gl.tuple, rings: _Rings, q_slot: gl.tensor, state: gl.tuple, careful: gl.tensor, item: gl.tensor,
+    start: gl.tensor, stop: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """`_steps` without a mask, which look for a new maximum only once the warp is `careful`.
+
+    Until then, a block whose weights overflow is weighed again, before any product has read them. That makes the warp
+    careful for the rest of the launch, so no data costs more than one such block and the search in the others.
+    """
+    p, acc, sums = state
+    careful |= _softmax.is_shifted(sums, n, C) & (start < stop)
+    p, step = _weights.before_loop(p, item), start
+    while step < stop:
+        scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
+        total_before, decay, goes_on, rescale = sums.total, sums.top, gl.to_tensor(True), careful
+        while goes_on:  # a loop of its own, so that the rare work costs it no branch
+            scores, pending, v_slot = _multiply(rings, q_slot, p, acc, step > 1, item + step, True, True, CONSUMER, C)
+            scores, moved = _softmax.cap(scores, n, C), gl.to_tensor(False)
+            if careful:
+                scores, sums, decay, moved = _softmax.follow(scores, sums, n, C)
+            total_before = sums.total
+            p, acc, sums = _weigh(n, rings, scores, sums, pending, v_slot, item, C)
+            step += 1
+            rescale = moved | _softmax.overflowed(sums)
+            goes_on = (step < stop) & ~rescale
+        if rescale:
+            if ~careful:
+                scores, sums, decay, moved = _softmax.follow(scores, Sums(sums.peak, sums.top, total_before), n, C)
+                careful = gl.to_tensor(True)
+                weights, sums = _softmax.weigh(scores, sums, 0, C.keys, n, C)
+                p = _weights.pack(weights, rings.q.data.dtype, acc)
+            acc *= _softmax.per_row(decay, acc)
+    return (p, acc, sums), careful
+
+
+@gluon.constexpr_function
+def _output_layout(dv: int) -> gl.DistributedLinearLayout:
+    """Each thread has runs of 16 bytes, in the rows that it has in the accumulator: only 4 lanes need to exchange."""
+    channels, rows = [[0, 1 << i] for i in range(dv.bit_length() - 1)], [[1 << i, 0] for i in range(6)]
+    registers, lanes = [*channels[:3], *channels[5:], rows[3]], channels[3:5] + rows[:3]
+    return gl.DistributedLinearLayout(registers, lanes, rows[4:], [], [64, dv])
 
 
 @gluon.jit
 def _write(
-    t: gl.tuple, s: gl.tuple, n: gl.tuple, tiles: Tiles, index: gl.tensor, acc: gl.tensor, top: gl.tensor,
-    total: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
+    t: gl.tuple, s: gl.tuple, n: gl.tuple, tile: Tile, acc: gl.tensor, ended: gl.tuple, CONSUMER: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:  # fmt: skip
-    tile = reread_tile(tiles, index)
-    factor = finish_rows(t, s, n, tile, CONSUMER * ROWS, top, total, C)
+    factor = _softmax.per_row(finish_rows(t, s, n, tile, CONSUMER * ROWS, ended, C), acc)
     if tile.splits > 1:
-        write_piece(t, tile, CONSUMER * ROWS, 0, acc, C)
+        write_piece(t, tile, CONSUMER * ROWS, 0, acc * factor, C)
     else:
-        layout: gl.constexpr = gl.BlockedLayout([4, 8], [4, 8], [4, 1], [1, 0])  # each warp keeps its own rows
-        result = (acc * _softmax.per_row(factor, acc)).to(t.out.dtype.element_ty)
-        write_output(t, s, tile, CONSUMER * ROWS, 0, gl.convert_layout(result, layout), C)
-    let_go(tiles, index)
+        result = gl.convert_layout((acc * factor).to(t.out.dtype.element_ty), _output_layout(C.dv))
+        write_output(t, s, tile, CONSUMER * ROWS, 0, result, C)
 
 
 @gluon.jit
@@ -193,8 +231,8 @@ def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.c
     nothing = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     acc = gl.zeros([ROWS, C.dv], gl.float32, mma_layout(C.dv))
     p = _weights.between_tiles(_weights.pack(nothing, rings.q.data.dtype, acc))
-    top, total = _softmax.row_max(nothing), _softmax.lane_sums(nothing, C)
-    index, item, blocks_before = 0, 0, 1
+    peak, _, total = _softmax.no_sums(nothing, n, C)
+    index, item, blocks_before, careful = 0, 0, 1, gl.to_tensor(False)
     if CONSUMER == C.consumers - 1:
         _pass_turn(CONSUMER, C)
 
@@ -207,37 +245,45 @@ def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.c
         # This tile's first scores go with the previous tile's last P V.
         scores, pending, v_slot = _multiply(rings, q_slot, p, acc, blocks_before > 1, item, has_k, has_v, CONSUMER, C)
         scores = _softmax.mask(_softmax.cap(scores, n, C), n, tile, CONSUMER * ROWS, tile.last_block, C)
-        first_top = gl.maximum(_softmax.row_max(scores) * _softmax.score_scale(n, C), LOWEST)
-        weights = gl.exp2(scores * _softmax.score_scale(n, C) - first_top[:, None])
-        first_total = _softmax.lane_sums(weights, C)
+        scores, sums = _softmax.begin(scores, n, C)
+        weights, sums = _softmax.weigh(scores, sums, 0, C.keys // 2, n, C)
+        if C.early_keys > 0:
+            _softmax.keep_before_wait(sums.total)
+        weights, sums = _softmax.weigh(weights, sums, C.keys // 2, C.keys, n, C)
         acc = hopper.warpgroup_mma_wait(0, [pending])
         release(rings.v, v_slot, has_v)
         p = _weights.between_tiles(_weights.pack(weights, rings.q.data.dtype, acc))
         if has_v:
-            _write(t, s, n, rings.tiles, index - 1, acc, top, total, CONSUMER, C)
+            ended = _softmax.end(peak, total, n, C)
+            _write(t, s, n, reread_tile(rings.tiles, index - 1), acc, ended, CONSUMER, C)
 
         start, stop = _softmax.clear_steps(n, tile, CONSUMER * ROWS, C)
         start = gl.maximum(gl.minimum(start, tile.blocks), 1)
         stop = gl.maximum(stop, start)
-        state = _weights.within_tile(p, rings.q.data.dtype, acc), acc, first_top, first_total
+        state = _weights.within_tile(p, rings.q.data.dtype, acc), acc, sums
         state = _steps(n, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
-        state = _steps(n, rings, tile, q_slot, state, item, start, stop, False, CONSUMER, C)
-        report_totals(rings.tiles, index, state[3], CONSUMER, C)
+        if C.optimistic:
+            state, careful = _optimistic_steps(n, rings, q_slot, state, careful, item, start, stop, CONSUMER, C)
+        else:
+            state = _steps(n, rings, tile, q_slot, state, item, start, stop, False, CONSUMER, C)
         if C.windowed:
             state = _steps(n, rings, tile, q_slot, state, item, stop, tile.blocks, True, CONSUMER, C)
-        p, acc, top, total = _weights.between_tiles(state[0]), state[1], state[2], state[3]
+        p, acc, peak, total = _weights.between_tiles(state[0]), state[1], state[2].peak, state[2].total
         release(rings.q, q_slot, True)
-        send_report(rings.tiles, index, C)
+        signal(
+            rings.tiles.ring.empty, slot_of(rings.tiles.ring.empty, index - 1), has_v
+        )  # `let_go`: the warps just met
         index, item, blocks_before = index + 1, item + tile.blocks, tile.blocks
 
 
 @gluon.jit
 def prefill(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, keys: gl.tensor, values: gl.tensor) -> None:
+    declare_vote()
     Q_SLOTS: gl.constexpr = C.query_stages * C.consumers
     q = new_ring(gl.allocate_shared_memory(keys.dtype, [Q_SLOTS, ROWS, C.dv], SWIZZLED), Q_SLOTS, 32, 1)
     k = new_ring(gl.allocate_shared_memory(keys.dtype, [C.stages, C.keys, C.dv], SWIZZLED), C.stages, 1, C.consumers)
     v = new_ring(gl.allocate_shared_memory(keys.dtype, [C.stages, C.keys, C.dv], SWIZZLED), C.stages, 1, C.consumers)
-    rings, landed = _Rings(new_tiles(C.consumers + 3, C), q, k, v), new_barriers(C.stages, 1)
+    rings, landed = _Rings(new_tiles(C.consumers + 3), q, k, v), new_barriers(C.stages, 1)
     v_table = t.block_table if t.value_block_table is None else t.value_block_table
     v_strides = s.block_table if t.value_block_table is None else s.value_block_table
     hopper.fence_async_shared()

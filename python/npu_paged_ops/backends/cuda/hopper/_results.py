@@ -1,13 +1,10 @@
 """Writes a tile's result: to the output, or as pieces in the layout that the portable `_results` joins."""
 
-import math
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from npu_paged_ops.backends.cuda._common import at2
 from npu_paged_ops.backends.cuda._results import head_options, normalise, peaks
-from npu_paged_ops.backends.cuda._softmax import LN2
 from npu_paged_ops.backends.cuda.hopper._softmax import ROWS
 from npu_paged_ops.backends.cuda.hopper._tiles import Tile, row_pointers, tile_rows
 
@@ -19,21 +16,21 @@ def _pieces(tile: Tile, token: gl.tensor, head: gl.tensor, C: gl.constexpr) -> g
 
 @gluon.jit
 def finish_rows(
-    t: gl.tuple, s: gl.tuple, n: gl.tuple, tile: Tile, first_row: gl.constexpr, top: gl.tensor, total: gl.tensor,
-    C: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    """Writes the rows' LSE, or their pieces' peaks and totals. Returns the factor of a tile that is not split."""
-    token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, top.type.layout), C)
-    sums = gl.convert_layout(gl.sum(total, 1), top.type.layout, assert_trivial=True)
-    peak = gl.where(sums == 0, -math.inf, top * LN2)
-    factor, lse = normalise(head_options(t, s, n, head, exists, C), peak, sums)
+    t: gl.tuple, s: gl.tuple, n: gl.tuple, tile: Tile, first_row: gl.constexpr, ended: gl.tuple, C: gl.constexpr
+) -> gl.tensor:
+    """Writes the rows' LSE, or their pieces' peaks and totals. Returns the accumulator's factor."""
+    peak, total, unit = ended
+    token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, peak.type.layout), C)
     if tile.splits > 1:
         pieces = peaks(t, n, C) + _pieces(tile, token, head, C)
         gl.store(pieces, peak, exists)
-        gl.store(pieces + n.pieces, sums, exists)
-    elif t.lse is not None:
-        gl.store(at2(t.lse, s.lse, tile.q_start + token, head), lse, exists)
-    return factor
+        gl.store(pieces + n.pieces, total, exists)
+    else:
+        factor, lse = normalise(head_options(t, s, n, head, exists, C), peak, total)
+        unit *= factor
+        if t.lse is not None:
+            gl.store(at2(t.lse, s.lse, tile.q_start + token, head), lse, exists)
+    return unit
 
 
 @gluon.jit

@@ -86,6 +86,23 @@ def uniform(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def declare_vote() -> None:
+    """PTX: the register of `any_in_warp`. A kernel calls this once, first."""
+    gl.inline_asm_elementwise(".reg .pred vote;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def any_in_warp(x: gl.tensor) -> gl.tensor:
+    """A scalar for an `if` that each warp decides for itself, so its body must not make warps meet. `x` is two bools
+    a thread. PTX: Gluon reduces to a scalar only across all warps, so a named register carries the vote."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; setp.ne.or.b32 p, $3, 0, p; vote.sync.any.pred vote, p, -1; }",
+        "=r,=r,r,r", [x.to(gl.int32)], gl.int32, False, 2,
+    )  # fmt: skip
+    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, vote;", "=r", [], gl.int32, False, 1) != 0
+
+
+@gluon.jit
 def rolled(trips: gl.constexpr) -> gl.tensor:
     """Hides a trip count from the unroller: unrolled producers slow the consumers that share their SM."""
     return uniform(trips) if trips > 1 else 1

@@ -3,15 +3,32 @@
 A warp group holds 64 rows. A row's scores lie in 4 lanes: key 8 i + 2 lane + j is that lane's value (i, j).
 """
 
+import math
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from npu_paged_ops.backends.cuda._softmax import LOG2E
+from npu_paged_ops.backends.cuda.hopper._rings import any_in_warp
 from npu_paged_ops.backends.cuda.hopper._tiles import Tile, tile_rows
 
 ROWS = gl.constexpr(64)  # one wgmma's M
-LOWEST = gl.constexpr(-1e30)  # the least `top`: finite, even for a row that has seen nothing
-_MAX_GROWTH = gl.constexpr(8.0)  # log2 of how far a row's maximum may grow before the accumulator is rescaled
+_LOWEST = gl.constexpr(-3.4028234663852886e38)  # finite, so that a row which has seen nothing gets weights of 0
+# From here on, float32 may round a `top` by 1/16 or more. Shifting is slower, and real scores reach 2^17 (pythia-160m).
+_HUGE = gl.constexpr(2.0**20)
+_MAX_TOTAL = gl.constexpr(2.0**40)  # the rest of float32's range is for the values that the weights multiply
+
+
+class Sums(NamedTuple):
+    """A key's weight is exp2(score * scale - top), which is one multiply-add and one exponential.
+
+    float32 cannot hold a huge `top` closely enough. Such a row is shifted: its `peak` is first taken from its scores.
+    """
+
+    peak: gl.tensor  # [ROWS]: the row's maximum when `top` last moved. Later scores may pass it
+    top: gl.tensor  # [ROWS]
+    total: gl.tensor  # [ROWS, 4]: each lane's sum of weights; the lanes meet once a tile
 
 
 @gluon.constexpr_function
@@ -25,9 +42,14 @@ def per_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def score_scale(n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+def _score_factor(n: gl.tuple, C: gl.constexpr) -> gl.tensor:
     """What multiplies the result of `cap`."""
-    return (n.softcap if C.capped else n.score_factor) * LOG2E
+    return n.softcap if C.capped else n.score_factor
+
+
+@gluon.jit
+def _scale(n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+    return _score_factor(n, C) * LOG2E
 
 
 @gluon.jit
@@ -79,88 +101,123 @@ def clear_steps(n: gl.tuple, tile: Tile, first_row: gl.constexpr, C: gl.constexp
     if C.optimistic:  # so that every row has a `top` by then
         seen_by_all -= 1
     start, stop = tile.last_block + 1 - gl.maximum(seen_by_all, 0) // C.keys, tile.blocks
-    start = gl.where(tile.cautious != 0, tile.blocks, start)
     if C.windowed:
         oldest = gl.maximum(shift + (row + ROWS - 1) // C.group + 1 - n.window, 0)
         stop = gl.minimum(tile.last_block + 1 - gl.cdiv(oldest, C.keys), stop)
     return start, stop
 
 
-@gluon.jit
-def row_max(scores: gl.tensor) -> gl.tensor:
-    """In two stages, because Triton reduces a lane's values in one dependent chain."""
-    top = gl.max(gl.max(scores.reshape([ROWS, scores.shape[1] // 32, 32]), 1), 1)
-    return gl.convert_layout(top, gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
+@gluon.constexpr_function
+def _weight_range(bfloat16: bool) -> tuple[float, float]:
+    """log2 of the weight that a row's `peak` gets, and of the most that a later key may have before `top` moves.
 
-
-@gluon.jit
-def lane_sums(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """[ROWS, 4] partial row sums; the lanes meet once a tile."""
-    left, right = gl.split(gl.sum(gl.sum(p.reshape([ROWS, 2, C.keys // 16, 4, 2]), 2), 3).permute(0, 2, 1))
-    if C.consumers == 2:
-        # PTX: ptxas would hoist the coming wait for P V above the exponentials. This store never happens, as no sum is
-        # negative, but it keeps half of them before the wait. Three consumers hide that wait unaided.
-        gl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .b32 a; setp.lt.f32 p, $2, 0.0; setp.lt.or.f32 p, $3, 0.0, p;"
-            "mov.b32 a, $3; @p st.volatile.shared.f32 [a], $2; }", "=r,=r,f,f", [left], gl.int32, False, 2,
-        )  # fmt: skip
-    return left + right
-
-
-@gluon.jit
-def softmax_step(scores: gl.tensor, top: gl.tensor, total: gl.tensor, scale: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """Returns the weights, the accumulator's factor, `top` and `total`. `top` trails the maximum by _MAX_GROWTH."""
-    new_top = row_max(scores) * scale
-    new_top = gl.where(new_top > top + _MAX_GROWTH, new_top, top)
-    decay, p = gl.exp2(top - new_top), gl.exp2(scores * scale - new_top[:, None])
-    return p, decay, new_top, total * per_row(decay, total) + lane_sums(p, C)
-
-
-@gluon.jit
-def optimistic_step(
-    scores: gl.tensor, top: gl.tensor, total: gl.tensor, scale: gl.tensor, C: gl.constexpr
-) -> gl.tuple:  # fmt: skip
-    """The weights and `total`, with `top` left where the tile's masked steps put it. That saves a tenth of the time.
-
-    Any `top` gives the same softmax, as long as the weights do not overflow, and bfloat16 has float32's range. The
-    totals are reported afterwards, and the scheduler repeats a tile whose scores did rise too far.
+    float16 weights are large, so that those of far lesser keys do not flush to 0.
     """
-    p = gl.exp2(scores * scale - top[:, None])
-    return p, total + lane_sums(p, C)
+    return (-24.0, 16.0) if bfloat16 else (10.0, 15.5)
 
 
 @gluon.jit
-def weigh_keys(x: gl.tensor, total: gl.tensor, START: gl.constexpr, STOP: gl.constexpr, C: gl.constexpr) -> gl.tuple:
-    """A part of `optimistic_step`: turns the exponents of a block's keys START..STOP into weights, and adds them up."""
+def _by_lane(x: gl.tensor) -> gl.tensor:
+    return x.reshape([ROWS, x.shape[1] // 8, 4, 2])
+
+
+@gluon.jit
+def _lane_max(scores: gl.tensor) -> gl.tensor:
+    return gl.max(gl.max(_by_lane(scores), 1), 2)
+
+
+@gluon.jit
+def _row_max(lanes: gl.tensor, scores: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.max(lanes, 1), gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _is_huge(peak: gl.tensor, n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+    return gl.abs(peak * _scale(n, C)) >= _HUGE
+
+
+@gluon.jit
+def _anchor(peak: gl.tensor, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    """The `top` for a `peak`, and log2 of the weight that the peak then gets, which `top`'s rounding has moved."""
+    score = gl.where(_is_huge(peak, n, C), 0.0, peak)
+    top = gl.fma(score, _scale(n, C), -_weight_range(C.bfloat16)[0])
+    return top, gl.fma(score, _scale(n, C), -top)
+
+
+@gluon.jit
+def is_shifted(sums: Sums, n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+    return any_in_warp(_is_huge(sums.peak, n, C))
+
+
+@gluon.jit
+def _shift(scores: gl.tensor, sums: Sums, n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+    if is_shifted(sums, n, C):
+        scores -= gl.where(_is_huge(sums.peak, n, C), sums.peak, 0.0)[:, None]
+    return scores
+
+
+@gluon.jit
+def no_sums(scores: gl.tensor, n: gl.tuple, C: gl.constexpr) -> Sums:
+    peak = gl.full([ROWS], _LOWEST, gl.float32, gl.SliceLayout(1, scores.type.layout))
+    return Sums(peak, _anchor(peak, n, C)[0], gl.zeros_like(_lane_max(scores)))
+
+
+@gluon.jit
+def begin(scores: gl.tensor, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    """`follow`, for a tile's first block."""
+    lanes = _lane_max(scores)
+    peak = gl.maximum(_row_max(lanes, scores), _LOWEST)
+    sums = Sums(peak, _anchor(peak, n, C)[0], gl.zeros_like(lanes))
+    return _shift(scores, sums, n, C), sums
+
+
+@gluon.jit
+def follow(scores: gl.tensor, sums: Sums, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    """Moves `top` if a weight would be too large, which is rare: each lane looks, but the lanes need not meet.
+
+    Returns the shifted scores, the sums, the accumulator's factor, and whether this warp must apply it.
+    """
+    lanes, decay = _lane_max(scores), gl.full_like(sums.top, 1.0)
+    too_high = gl.fma(lanes, _scale(n, C), -per_row(sums.top, lanes)) > _weight_range(C.bfloat16)[1]
+    moved = any_in_warp(too_high | per_row(_is_huge(sums.peak, n, C), lanes))
+    if moved:
+        peak = gl.maximum(sums.peak, _row_max(lanes, scores))
+        top, exponent = _anchor(peak, n, C)
+        decay = gl.exp2(gl.fma(sums.peak - peak, _scale(n, C), exponent - _anchor(sums.peak, n, C)[1]))
+        sums = Sums(peak, top, sums.total * per_row(decay, sums.total))
+        scores = _shift(scores, sums, n, C)
+    return scores, sums, decay, moved
+
+
+@gluon.jit
+def weigh(x: gl.tensor, sums: Sums, START: gl.constexpr, STOP: gl.constexpr, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    """Turns the shifted scores of a block's keys START..STOP into weights, and adds them up. Leaves the other keys."""
     key = 8 * gl.arange(0, C.keys // 8)[None, :, None, None]
     chosen = (key >= START) & (key < STOP)  # known for each register, so choosing costs nothing
-    p = x.reshape([ROWS, C.keys // 8, 4, 2])
-    p = gl.where(chosen, gl.exp2(p), p)
-    sums = gl.sum(gl.sum(gl.where(chosen, p, -0.0), 1), 2)
-    total += gl.convert_layout(sums, total.type.layout, assert_trivial=True)
-    return gl.convert_layout(p.reshape(x.shape), x.type.layout, assert_trivial=True), total
-
-
-@gluon.constexpr_function
-def _rescale_asm(count: int) -> str:
-    """Operands: a lane's results, its values, their factors. Values 0 and 2 are of its two rows."""
-    test = (
-        f"setp.eq.f32 p, ${2 * count}, 1.0; setp.eq.and.f32 p, ${2 * count + 2}, 1.0, p; vote.sync.all.pred p, p, -1;"
-    )
-    products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
-    return f"{{ .reg .pred p; {test} @p bra.uni done; {products} done: }}"
-
-
-@gluon.constexpr_function
-def _rescale_constraints(count: int) -> str:
-    return ",".join(["=f"] * count + [str(i) for i in range(count)] + ["f"] * count)
+    p = gl.where(chosen, _by_lane(gl.exp2(gl.fma(x, _scale(n, C), -sums.top[:, None]))), _by_lane(x))
+    total = sums.total + gl.sum(gl.sum(gl.where(chosen, p, -0.0), 1), 2)
+    return gl.convert_layout(p.reshape(x.shape), x.type.layout, assert_trivial=True), Sums(sums.peak, sums.top, total)
 
 
 @gluon.jit
-def rescale(acc: gl.tensor, decay: gl.tensor) -> gl.tensor:
-    """acc * decay. PTX: a warp whose factors are all 1 skips it, and Gluon's own `if` cannot differ between warps."""
-    count: gl.constexpr = acc.shape[1] // 2
-    operands = [acc, per_row(decay, acc)]
-    return gl.inline_asm_elementwise(
-        _rescale_asm(count), _rescale_constraints(count), operands, gl.float32, False, count
-    )
+def overflowed(sums: Sums) -> gl.tensor:
+    """Whether `weigh` needed a `follow` before it, in bfloat16, which has float32's range."""
+    return any_in_warp(sums.total > _MAX_TOTAL)
+
+
+@gluon.jit
+def keep_before_wait(total: gl.tensor) -> None:
+    """PTX: ptxas would hoist the coming wait for P V above the exponentials. This store never happens, as no sum is
+    negative, but it keeps those in `total` before the wait."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 a; setp.lt.f32 p, $2, 0.0; setp.lt.or.f32 p, $3, 0.0, p;"
+        "mov.b32 a, $3; @p st.volatile.shared.f32 [a], $2; }", "=r,=r,f,f", [total], gl.int32, False, 2,
+    )  # fmt: skip
+
+
+@gluon.jit
+def end(peak: gl.tensor, total: gl.tensor, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    """The rows' peak and total as the portable `Partial` has them, and what brings the accumulator to that scale."""
+    unit = gl.exp2(-_anchor(peak, n, C)[1])
+    total = gl.convert_layout(gl.sum(total, 1), peak.type.layout, assert_trivial=True) * unit
+    return gl.where(total == 0, -math.inf, peak * _score_factor(n, C)), total, unit

@@ -1,4 +1,4 @@
-"""What passes between the scheduler and a program's other roles: a ring of tiles, and reports on how they went."""
+"""What passes between the scheduler and a program's other roles: a ring of tiles."""
 
 from typing import NamedTuple
 
@@ -17,15 +17,12 @@ from npu_paged_ops.backends.cuda.hopper._rings import (
     signal,
     slot_of,
     uniform,
-    wait,
     wait_empty,
     wait_full,
 )
 
 _CLAIM_AHEAD = gl.constexpr(2)  # blocks left to load when the next tile is claimed: any earlier balances worse
-_FIELDS, _PITCH, SLOTS = gl.constexpr(11), gl.constexpr(16), gl.constexpr(4)
-# 2^80, as bits, which order as positive floats do. The rest of float32's range is for the values that it multiplies.
-_MAX_TOTAL = gl.constexpr(127 + 80 << 23)
+_FIELDS, _PITCH, _SLOTS = gl.constexpr(10), gl.constexpr(16), gl.constexpr(4)
 
 
 class Tile(NamedTuple):
@@ -39,23 +36,17 @@ class Tile(NamedTuple):
     kv_len: gl.tensor
     piece: gl.tensor  # of the sequence's first row
     splits: gl.tensor  # 1: the result goes straight to the output
-    cautious: gl.tensor  # 1: an optimistic pass has overflowed, so every step follows the maximum
 
 
 class Tiles(NamedTuple):
     ring: Ring
     claim: gl.shared_memory_descriptor  # a barrier: the loader is near the end of its tile
-    totals: gl.shared_memory_descriptor  # for each slot and consumer, by warp
-    reported: gl.shared_memory_descriptor  # a barrier for each slot; only if `C.optimistic`
 
 
 @gluon.jit
-def new_tiles(readers: gl.constexpr, C: gl.constexpr) -> Tiles:
-    fields = gl.allocate_shared_memory(gl.int32, [SLOTS * _PITCH, 1], PLAIN)
-    totals = gl.allocate_shared_memory(gl.int32, [SLOTS * C.consumers, 4], PLAIN)
-    ring, claim = new_ring(fields, SLOTS, 1, readers), new_barriers(1, 1)
-    # Triton gives the memory of a barrier that nothing uses to a buffer, where the barrier's state can then reappear.
-    return Tiles(ring, claim, totals, new_barriers(SLOTS, C.consumers) if C.optimistic else claim)
+def new_tiles(readers: gl.constexpr) -> Tiles:
+    fields = gl.allocate_shared_memory(gl.int32, [_SLOTS * _PITCH, 1], PLAIN)
+    return Tiles(new_ring(fields, _SLOTS, 1, readers), new_barriers(1, 1))
 
 
 @gluon.jit
@@ -75,7 +66,7 @@ def hold_tile(tiles: Tiles, index: gl.tensor) -> Tile:
     x = reread_tile(tiles, index)
     return Tile(
         uniform(x.blocks), uniform(x.last_block), uniform(x.seq), uniform(x.kv_head), uniform(x.row), x.q_start,
-        uniform(x.q_len), uniform(x.kv_len), x.piece, x.splits, uniform(x.cautious),
+        uniform(x.q_len), uniform(x.kv_len), x.piece, x.splits,
     )  # fmt: skip
 
 
@@ -119,26 +110,3 @@ def post(tiles: Tiles, index: gl.tensor, fields: gl.tuple) -> None:
         tiles.ring.data.index(slot * _PITCH + i).store(gl.full([1], fields[i], gl.int32, WARP))
     barrier()
     mbarrier.arrive(tiles.ring.full.index(slot))
-
-
-@gluon.jit
-def report_totals(tiles: Tiles, index: gl.tensor, total: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
-    """Notes each warp's largest total. `send_report` follows, once the warps have met."""
-    if C.optimistic:
-        largest = gl.max(total.to(gl.int32, bitcast=True).reshape([4, total.numel // 4]), 1)
-        tiles.totals.index(slot_of(tiles.reported, index) * C.consumers + CONSUMER).store(largest)
-
-
-@gluon.jit
-def send_report(tiles: Tiles, index: gl.tensor, C: gl.constexpr) -> None:
-    if C.optimistic:
-        signal(tiles.reported, slot_of(tiles.reported, index))
-
-
-@gluon.jit
-def overflowed(tiles: Tiles, index: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """Waits for a tile's report."""
-    slot, largest = wait(tiles.reported, index, 0, True), gl.zeros([4], gl.int32, WARP)
-    for consumer in gl.static_range(C.consumers):
-        largest = gl.maximum(largest, tiles.totals.index(slot * C.consumers + consumer).load(WARP))
-    return uniform(gl.max(largest, 0)) > _MAX_TOTAL

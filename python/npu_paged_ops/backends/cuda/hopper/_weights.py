@@ -1,12 +1,12 @@
 """Carries the softmax weights from one step of a loop to the next, where they are a wgmma operand, with no copy.
 
-The assemblers of Triton 3.6 and of later releases each manage that in a different form.
+ptxas 12 and 13 each manage that in a different form.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from npu_paged_ops.backends.cuda.hopper._compat import PTXAS_13
+from npu_paged_ops.backends.cuda.hopper._compat import PTXAS_13, barrier
 
 
 @gluon.jit
@@ -54,7 +54,11 @@ def keep_order(count: gl.tensor) -> None:
 
 @gluon.jit
 def before_loop(p: gl.tensor, anything: gl.tensor) -> gl.tensor:
-    """PTX: one copy here lets the loop keep the weights in its own product's registers, and not copy in every step."""
+    """PTX: one copy here lets the loop keep the weights in its own product's registers, and not copy in every step.
+
+    The warps meet, since ptxas schedules the loop worse if it may be entered straight from a warp's own branch.
+    """
     if PTXAS_13:
         p = gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x3210;", "=r,r,r,r", [p, anything], p.dtype, False, 2)
+    barrier()
     return p

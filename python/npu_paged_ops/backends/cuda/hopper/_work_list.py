@@ -18,7 +18,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from npu_paged_ops.backends.cuda._common import at
-from npu_paged_ops.backends.cuda._results import peaks
+from npu_paged_ops.backends.cuda._results import notes
 from npu_paged_ops.backends.cuda._softmax import context_length
 
 GROUP = tl.constexpr(128)  # sequences sorted together; also the most that are split, and the most pieces of a tile
@@ -46,11 +46,6 @@ class _Sequences(NamedTuple):
     tiles: tl.tensor  # over all KV heads
     lightest: tl.tensor  # blocks of the first tile
     heaviest: tl.tensor  # and of the last; 0 without queries
-
-
-@triton.jit
-def work_list(t: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    return (peaks(t, n, C) + n.pieces + n.pieces).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
@@ -141,7 +136,7 @@ def list_work(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
     """One program."""
     gdc_launch_dependents()
     gdc_wait()
-    header, lanes = work_list(t, n, C), tl.arange(0, GROUP)
+    header, lanes = notes(t, n, C), tl.arange(0, GROUP)
     limit = _piece_limit(t, s, n, C)
     zero = tl.cast(0, tl.int32)
     items_before, pieces_before, joined, joins = zero, zero, zero, zero

@@ -1,14 +1,15 @@
 """Plans the Hopper kernels."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_paged_ops.backends.cuda._driver import Boxes
-from npu_paged_ops.backends.cuda._plan import Plan
+from npu_paged_ops.backends.cuda._gpu import Gpu
+from npu_paged_ops.backends.cuda._plan import Kernel, Work
 from npu_paged_ops.backends.cuda._settings import JOIN_REGISTERS, cdiv, join_lanes
 from npu_paged_ops.backends.cuda.hopper import _work_list
 from npu_paged_ops.backends.cuda.hopper._join import join_work
@@ -31,9 +32,11 @@ class _Constants:
     windowed: bool
     capped: bool
     rough_tanh: bool
-    optimistic: bool  # see `_softmax.optimistic_step`
+    bfloat16: bool
+    optimistic: bool  # clear blocks skip the search for a maximum, until a warp meets one that needed it
     rows: int  # in a tile
     keys: int  # in a block
+    early_keys: int  # of a block, weighed while the previous block's P V runs
     box: int  # keys in one copy
     consumers: int
     stages: int  # blocks of K, and of V, in shared memory
@@ -53,6 +56,7 @@ def _constants(call: AttentionCall, is_mla: bool) -> _Constants:
     else:  # the accumulator takes half of the registers, and one tile of queries a third of shared memory
         consumers, keys, stages, query_stages, box, piece_cost = 2, 64, 2, 1, 64, 4.0
     bfloat16, capped = call.query.dtype == torch.bfloat16, call.softcap is not None
+    optimistic = bfloat16 and dv == 128  # at 64 the second look at the scores would spill, and at 256 it saves nothing
     return _Constants(
         kv_heads=kv_heads,
         group=call.query.shape[1] // kv_heads,
@@ -63,9 +67,11 @@ def _constants(call: AttentionCall, is_mla: bool) -> _Constants:
         windowed=call.window is not None,
         capped=capped,
         rough_tanh=capped and bfloat16 and call.lse is None,
-        optimistic=bfloat16,
+        bfloat16=bfloat16,
+        optimistic=optimistic,
         rows=64 * consumers,
         keys=keys,
+        early_keys=0 if consumers == 3 else keys * (3 if optimistic else 4) // 8,
         box=math.gcd(page, box),
         consumers=consumers,
         stages=stages,
@@ -75,34 +81,39 @@ def _constants(call: AttentionCall, is_mla: bool) -> _Constants:
 
 
 def _boxes(cache: Tensor, box: int) -> Boxes:
-    strides = tuple(
-        2 * stride if size > 1 else 16 for size, stride in zip(cache.shape[:3], cache.stride(), strict=False)
-    )
-    return Boxes(tuple(cache.shape), strides, (1, box, 1, 64))
+    strides = [2 * cache.stride(axis) if axis == 0 or cache.shape[axis] > 1 else 16 for axis in range(3)]
+    return Boxes(tuple(cache.shape[1:]), tuple(strides), (1, box, 1, 64))
 
 
-def add_launches(plan: Plan, call: AttentionCall, rope_cache: Tensor | None, numbers: dict[str, Any]) -> None:
-    c, sms = _constants(call, rope_cache is not None), plan.gpu.sms
-    batch, tokens, rows = numbers["batch"], numbers["tokens"], numbers["query_rows"]
-    span = min(numbers["capacity"], numbers["window"] + c.rows if c.windowed else numbers["capacity"])
-    blocks = cdiv(span, c.keys) + c.windowed  # the most in a tile; a window may begin within a block
-    least_tiles = rows // c.rows
-    may_split = span > _LEAST_SPLIT and blocks * sms > least_tiles  # or no tile can outweigh an SM's share
-    most_splits = min(blocks, _work_list.GROUP.value) if may_split else 1
-    pieces = min(rows * most_splits, _SPLIT_WAVES * sms * c.rows) if most_splits > 1 else 0
-    tiles = (tokens * c.group // c.rows + min(batch + 1, tokens)) * c.kv_heads
-    most_items = min(tiles * most_splits, tiles + pieces)
-    lanes = join_lanes(rows, c.dv, plan.gpu)
-    # A sequence's few tiles run side by side. With many, L2 must keep its keys for those that come later.
-    streaming = int(tokens * c.group <= batch * c.rows * (1 if rope_cache is None else 8))
-    plan.set_numbers(**numbers, sms=sms, pieces=pieces, most_items=most_items, lanes=lanes, streaming=streaming)
-
+def schedule(
+    call: AttentionCall, rope_cache: Tensor | None, gpu: Gpu
+) -> tuple[list[Kernel], Callable[[dict[str, int]], Work]]:
+    is_mla = rope_cache is not None
+    c, sms, join_rows = _constants(call, is_mla), gpu.sms, _work_list.JOIN_ROWS.value
     second = ("value_cache", call.value_cache) if rope_cache is None else ("rope_cache", rope_cache)
     maps = [(name, _boxes(cache, c.box)) for name, cache in (("key_cache", call.key_cache), second)]
-    plan.add(_work_list.list_work, min(tokens, 1), c, warps=4)
-    plan.add(prefill if rope_cache is None else mla, min(most_items, sms), c, warps=4, maps=maps, may_stream=True)
-    join_rows = _work_list.JOIN_ROWS.value
-    joiners = min(rows // join_rows + batch, pieces, 2 * sms // lanes) * lanes
-    plan.add(join_work, joiners, c, warps=join_rows, registers=JOIN_REGISTERS)
-    list_size = _work_list.ENTRIES.value + (batch + 1) * _work_list.ENTRY.value
-    plan.scratch_floats = pieces * (c.dv + 2) + list_size
+    kernels = [
+        Kernel(_work_list.list_work, c, warps=4),
+        Kernel(mla if is_mla else prefill, c, warps=4, maps=maps, may_stream=True),
+        Kernel(join_work, c, warps=join_rows, registers=JOIN_REGISTERS),
+    ]
+
+    def work(n: dict[str, int]) -> Work:
+        batch, tokens, rows = n["batch"], n["tokens"], n["query_rows"]
+        span = min(n["capacity"], n["window"] + c.rows) if c.windowed else n["capacity"]
+        blocks = cdiv(span, c.keys) + c.windowed  # the most in a tile; a window may begin within a block
+        least_tiles = rows // c.rows
+        may_split = span > _LEAST_SPLIT and blocks * sms > least_tiles  # or no tile can outweigh an SM's share
+        most_splits = min(blocks, _work_list.GROUP.value) if may_split else 1
+        pieces = min(rows * most_splits, _SPLIT_WAVES * sms * c.rows) if most_splits > 1 else 0
+        tiles = (tokens * c.group // c.rows + min(batch + 1, tokens)) * c.kv_heads
+        most_items = min(tiles * most_splits, tiles + pieces)
+        lanes = join_lanes(rows, c.dv, gpu)
+        # A sequence's few tiles run side by side. With many, L2 must keep its keys for those that come later.
+        streaming = int(tokens * c.group <= batch * c.rows * (8 if is_mla else 1))
+        n |= {"sms": sms, "pieces": pieces, "most_items": most_items, "lanes": lanes, "streaming": streaming}
+        joiners = min(rows // join_rows + batch, pieces, 2 * sms // lanes) * lanes
+        list_size = _work_list.ENTRIES.value + (batch + 1) * _work_list.ENTRY.value
+        return Work(n, [min(tokens, 1), min(most_items, sms), joiners], pieces * (c.dv + 2) + list_size)
+
+    return kernels, work

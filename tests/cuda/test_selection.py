@@ -1,0 +1,56 @@
+"""Which kernel serves a call."""
+
+import warnings
+
+import pytest
+import torch
+
+from tests.backend import BF16, F8, F16, F32, only
+from tests.cases import attention_case, check_attention, operator_of, strided
+from tests.cuda.test_hopper import wide_mla_case
+
+pytestmark = only("cuda")
+
+
+def prefill_case(**settings):
+    return attention_case([40, 7], [3, 7], **{"d": 128, **settings})
+
+
+@pytest.mark.parametrize(
+    ("build", "on_hopper", "elsewhere"),
+    [
+        (prefill_case, "prefill", "attend_tiles"),
+        (lambda: prefill_case(d=64, window=9, softcap=30.0, sinks=torch.ones(4)), "prefill", "attend_tiles"),
+        (lambda: prefill_case(d=80), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(page=4), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(dtype=F32), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(cache_dtype=F8), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(batch_invariant=True), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case() | {"query": strided(prefill_case()["query"])}, "attend_tiles", "attend_tiles"),
+        (lambda: attention_case([40, 7], d=128), "attend_shares", "attend_shares"),
+        (lambda: wide_mla_case([40, 7], heads=32), "attend_shares", "attend_shares"),
+        (lambda: wide_mla_case([40, 7], heads=64), "mla", "attend_shares"),
+        (lambda: wide_mla_case([40, 7], [2, 2], heads=16), "mla", "attend_tiles"),
+    ],
+)
+def test_which_kernel_a_call_takes(backend, launched, expects_hopper, build, on_hopper, elsewhere):
+    case = build()
+    getattr(backend, operator_of(case))(**case)
+    assert (on_hopper if expects_hopper else elsewhere) in launched
+
+
+def test_a_hopper_gpu_warns_once_of_a_triton_that_it_does_not_know(backend, launched, expects_hopper, monkeypatch):
+    from npu_paged_ops.backends.cuda import _path, _triton
+
+    monkeypatch.setattr(_triton, "RELEASE", "99.0")
+    _path._warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        check_attention(backend, prefill_case(d=80))  # which no Hopper kernel would have served
+        assert not caught
+        for dtype in (F16, BF16):
+            check_attention(backend, prefill_case(dtype=dtype))
+    _triton.load.cache_clear()
+    _triton._compile.cache_clear()
+    assert "attend_tiles" in launched and "prefill" not in launched
+    assert ["Triton 3.6 to 3.9, not 99.0" in str(warning.message) for warning in caught] == [True] * expects_hopper
