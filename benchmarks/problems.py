@@ -37,8 +37,8 @@ class Problem:
         used = torch.arange(max(*counts, row.table_tokens // page), device=device) * page < self.lengths[:, None]
         self.table = self.page_ids.new_zeros(used.shape).masked_scatter(used, self.page_ids)
         seqs = torch.repeat_interleave(self.lengths.long())
-        tokens = torch.arange(self.tokens, device=device) - (self.lengths.cumsum(0) - self.lengths)[seqs]
-        self.slots = self.table[seqs, tokens // page].long() * page + tokens % page
+        self.positions = torch.arange(self.tokens, device=device) - (self.lengths.cumsum(0) - self.lengths)[seqs]
+        self.slots = self.table[seqs, self.positions // page].long() * page + self.positions % page
 
     def integers(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -109,6 +109,10 @@ class Attention(Problem):
     def inputs(self) -> Inputs:
         row, tokens = self.row, sum(self.query_lens)
         x = Inputs(q=self.random(tokens, row.heads, row.d), out=self.random(tokens, row.heads, row.dv), **self.caches())
+        if row.lead or row.slope:  # the last channel adds this to a key's scores
+            added = row.lead * (self.positions == 0) - row.slope * self.positions
+            x.q[..., -1] = 1 / self.scale
+            x.k_cache.flatten(0, 1)[self.slots, :, -1] = added[:, None].to(row.dtype)
         if row.kind == "mla":
             x.v_cache, x.rope_cache = x.k_cache.split([row.dv, row.d - row.dv], -1)
             x.q_nope, x.q_rope = x.q.split([row.dv, row.d - row.dv], -1)
@@ -182,7 +186,6 @@ class Rope(Problem):
     def __init__(self, row: Row, page: int, device: str) -> None:
         super().__init__(row, page, device)
         self.bytes_read = self.bytes_written = self.tokens * (row.heads + row.kv_heads) * row.d * 2
-        self.positions = torch.arange(self.tokens, device=device)
         angles = self.positions[:, None] * 1e4 ** -torch.linspace(0, 1, row.d // 2, device=device)
         self.cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
         self.cos, self.sin = self.cos_sin.chunk(2, 1)

@@ -24,6 +24,8 @@ class Row:
     sinks: bool = False
     softcap: float | None = None
     lse: bool = False
+    lead: float = 0  # how far each sequence's first key outscores the others
+    slope: float = 0  # how far each key outscores the next
     kv_layout: str = "NHD"
     table_tokens: int = 0  # what a row of the block table holds, if more than the longest sequence
     float8: bool = False
@@ -81,6 +83,8 @@ _PEER_ROWS = [
     replace(_OPTIONS, name="o4", work="o0 with the LSE", lse=True),
     replace(_OPTIONS, name="o5", work="o0 in float16", dtype=torch.float16),
     replace(_OPTIONS, name="o6", work="o0 on HND caches", kv_layout="HND"),
+    replace(_OPTIONS, name="o7", work="o0 with key 0 leading by 90", lead=90),
+    replace(_OPTIONS, name="o8", work="o0 with each key leading the next by 0.4", slope=0.4),
     Row("g1", "32 x 4096 tokens of 512 + 64, float16", "load", (4096,) * 32, kv_heads=1, d=512, dv=64, pages=(16,),
         dtype=torch.float16, atb=True),
     Row("g2", "32 x 2048 tokens", "load", (2048,) * 32),
