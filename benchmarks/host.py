@@ -32,7 +32,8 @@ def _operators(device: str) -> dict[str, Callable[[int, int], Call]]:
     mla_q, mla_out = data(_MOST, 16, 576), data(_MOST, 16, 512)
     caches, latents, cos = data(64, 2, 16, 2, 128).unbind(1), data(64, 64, 1, 576).split([512, 64], -1), data(8, 64)
     zeros = torch.zeros(_MOST * 64, dtype=torch.int32, device=device)
-    lse, partial = torch.zeros(_MOST, 8, device=device), functools.partial
+    lse = torch.zeros(_MOST, 8, device=device)
+    partial: Callable[..., Call] = functools.partial
 
     def paged(n: int, width: int) -> tuple[Tensor, Tensor]:
         return zeros[: n * width].view(n, width), zeros[:n]
@@ -94,7 +95,8 @@ def _new_sizes(build: Callable[[int, int], Call], sync: Callable[[], None]) -> d
 def _own_scales(build: Callable[[int, int], Call], sync: Callable[[], None], device: str) -> dict[str, float]:
     """The mean call of a step whose layers each have their own scales, as floats and as tensors."""
     floats = [0.01 * 1.2**layer for layer in range(_LAYERS)]
-    scales = {"float_scales_us": floats, "tensor_scales_us": [torch.tensor(x, device=device) for x in floats]}
+    tensors = [torch.tensor(x, device=device) for x in floats]
+    scales: dict[str, list[Any]] = {"float_scales_us": floats, "tensor_scales_us": tensors}
     steps: dict[str, list[float]] = {name: [] for name in scales}
     for step in range(200):
         call = build(2 + step, 4)

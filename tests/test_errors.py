@@ -1,12 +1,14 @@
 """A bad shape, dtype, device or option is refused by name, before anything is written."""
 
 import math
+import re
 
 import pytest
 import torch
 
 import npu_paged_ops
 from tests import oracle
+from tests.atb.test_tracing import WORKING, operator_of, sample
 from tests.backend import F8, Mirror, only
 from tests.calls import OPERATORS, WRITTEN, assert_unchanged, full_call, snapshot, tensors_of, valid_call
 from tests.cases import D, ints, spaced
@@ -30,6 +32,10 @@ def assert_each_refused(operator, spoil, error, applies=lambda name, x: True):
             assert_refused(operator, case | {name: spoil(x)}, error, name)
 
 
+def not_per_head(name, x):
+    return name not in ("sinks", "alibi_slopes", "k_scale", "v_scale")
+
+
 @EVERY_OPERATOR
 def test_not_a_tensor(operator):
     assert_each_refused(operator, torch.Tensor.tolist, TypeError)
@@ -37,12 +43,13 @@ def test_not_a_tensor(operator):
 
 @EVERY_OPERATOR
 def test_unsupported_dtype(operator):
-    assert_each_refused(operator, lambda x: x.double() if x.is_floating_point() else x.short(), TypeError)
+    assert_each_refused(operator, lambda x: x.double() if x.is_floating_point() else x.short(), TypeError, not_per_head)
+    assert_each_refused(operator, torch.Tensor.short, TypeError)
 
 
 @EVERY_OPERATOR
 def test_nothing_is_cast(operator):
-    assert_each_refused(operator, torch.Tensor.bfloat16, TypeError)
+    assert_each_refused(operator, torch.Tensor.bfloat16, TypeError, not_per_head)
 
 
 @EVERY_OPERATOR
@@ -158,6 +165,63 @@ def test_size_mismatch_names_both_arguments(operator, name, axis, other):
 )
 def test_bad_option(operator, change, error):
     assert_refused(operator, valid_call(operator) | change, error, *change)
+
+
+WITH_A_CACHE = [name for name in OPERATORS if name not in ("merge_attention", "rope")]
+
+
+def with_caches(case, change):
+    return case | {name: change(x) for name, x in case.items() if name.endswith("_cache")}
+
+
+def as_bytes(x):
+    return x.to(F8).view(torch.uint8)
+
+
+def as_hnd(x):
+    return x.transpose(1, 2).contiguous()
+
+
+@pytest.mark.parametrize("operator", WITH_A_CACHE)
+def test_a_float8_cache_held_as_bytes(operator):
+    case = valid_call(operator)
+    for name in [name for name in case if name.endswith("_cache")]:
+        assert_refused(operator, case | {name: as_bytes(case[name])}, TypeError, name, ".view(torch.float8_e4m3fn)")
+
+
+@pytest.mark.parametrize("operator", WITH_A_CACHE)
+def test_caches_in_the_other_layout(operator):
+    case = valid_call(operator)
+    assert_refused(operator, with_caches(case, as_hnd), ValueError, "kv_layout", ".transpose(1, 2)")
+    if operator != "mla_decode":
+        assert_refused(operator, case | {"kv_layout": "HND"}, ValueError, "kv_layout='NHD'")
+
+
+def test_the_other_layout_when_only_the_lengths_show_it():
+    """16 query heads fit a page of 16 taken for KV heads, and a load that allocates has no heads to compare."""
+    case = with_caches(valid_call("paged_decode"), as_hnd) | {"query": torch.zeros(3, 16, D).half(), "out": None}
+    assert_refused("paged_decode", case, ValueError, "context_lens", "kv_layout='HND'")
+    del case["query"], case["out"]
+    assert_refused("paged_cache_load", case, ValueError, "context_lens", "kv_layout='HND'")
+
+
+def test_the_layout_is_not_blamed_for_another_fault():
+    for change in {"window": 0}, {"context_lens": ints([65, 1, 1])}:
+        with pytest.raises(ValueError) as caught:
+            npu_paged_ops.paged_decode(**valid_call("paged_decode") | change)
+        assert "kv_layout" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "overload", [name for name in WORKING if not re.search("workspace|ring|ro(pe|tary)|flash_attention$", name)]
+)
+def test_the_vendors_names_give_the_usual_cause(overload):
+    arguments = sample(overload)
+    caches = [name for name, x in tensors_of(arguments).items() if x.dim() == 4]
+    with pytest.raises(TypeError, match=r"\.view\(torch\.float8_e4m3fn\)"):
+        operator_of(overload)(**arguments | {name: as_bytes(arguments[name]) for name in caches})
+    with pytest.raises((ValueError, NotImplementedError), match="kv_layout"):
+        operator_of(overload)(**arguments | {name: as_hnd(arguments[name]) for name in caches})
 
 
 def test_scale_for_an_integer_cache():

@@ -67,8 +67,8 @@ npu_paged_ops::paged_cache_store(Tensor key, Tensor? value, Tensor(a!) key_cache
 npu_paged_ops::paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor
     context_lens, Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes,
     Tensor? bias, Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, float? k_scale_number,
-    float? v_scale_number, float? scale, int? window, float? softcap, bool causal, bool batch_invariant, str
-    kv_layout) -> ()
+    float? v_scale_number, float? scale, SymInt? window, float? softcap, bool causal, bool batch_invariant,
+    str kv_layout) -> ()
 npu_paged_ops::mla_decode(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor
     block_table, Tensor context_lens, Tensor? cu_seqlens_q, Tensor(a!) out, Tensor(b!)? lse, float scale, bool
     batch_invariant) -> ()

@@ -57,7 +57,8 @@ def refuse_nz(name: str, cache: Tensor, token_shape: Sequence[int] = ()) -> None
         lanes = 32 if cache.dtype == torch.int8 else 16
         nz = cache.shape[3] == lanes and cache.shape[1] * lanes == token_shape[0] * token_shape[1]
     if nz:
-        raise NotImplementedError(f"NZ caches are not supported: {name} must be ND, [N, P, Hk, D]")
+        hint = _checks.NO_KV_LAYOUT if cache.shape[1::2] == tuple(token_shape) else ""
+        raise NotImplementedError(f"NZ caches are not supported: {name} must be ND, [N, P, Hk, D]{hint}")
 
 
 def refuse_int8(name: str, x: Tensor) -> None:
@@ -72,7 +73,9 @@ def attention_cache(name: str, cache: Tensor, kv_heads: int, head_size: int | No
     if cache.dim() == 3:
         return _split_heads(name, cache, "num_kv_heads", kv_heads)
     _checks.rank(name, cache, "N, P, Hk, D")
-    _checks.same_size("head count", name, cache.shape[2], "num_kv_heads", kv_heads)
+    if cache.shape[2] != kv_heads:
+        hint = _checks.NO_KV_LAYOUT if cache.shape[1] == kv_heads else ""
+        raise ValueError(f"{name} must have the head count of num_kv_heads, {kv_heads}, got {cache.shape[2]}{hint}")
     return cache
 
 

@@ -37,7 +37,7 @@ def _taking_host_lengths(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        moved = _with_device_lengths({**kwargs, **dict(zip(positional, args, strict=False))})
+        moved = _with_device_lengths(kwargs | {name: args[i] for i, name in enumerate(positional[: len(args)])})
         leading = [moved[name] for name in positional[: len(args)]]
         return function(*leading, *args[len(positional) :], **{name: moved[name] for name in kwargs})
 

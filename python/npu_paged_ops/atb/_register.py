@@ -5,6 +5,7 @@ import warnings
 import torch
 
 from npu_paged_ops.atb._table import ADAPTERS, Entry
+from npu_paged_ops.ops import _autograd, _compile
 
 _LIBRARY = torch.library.Library("atb", "FRAGMENT")
 
@@ -44,3 +45,8 @@ def _add_kernels(entry: Entry, keys: tuple[str, ...]) -> None:
             _LIBRARY.impl(entry.overload, entry.adapter, key)
     if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"):
         torch.library.register_fake(name, entry.fake, lib=_LIBRARY)
+    packet, _, suffix = entry.overload.partition(".")
+    operator = getattr(getattr(torch.ops.atb, packet), suffix or "default")
+    _autograd.watch_transforms(_LIBRARY, operator, entry.written)
+    if not operator._schema.returns:
+        _compile.register(operator)

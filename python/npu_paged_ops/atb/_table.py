@@ -1,14 +1,12 @@
 """The table of adapters: for each overload of the `atb` namespace, its schema and the functions that serve it."""
 
-import operator
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
-from npu_paged_ops.ops import _arguments
+from npu_paged_ops.ops import _autograd
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,6 +19,7 @@ class Entry(NamedTuple):
     adapter: Callable[..., Any]
     fake: Callable[..., Any]
     vendors: bool  # whether the name is torch_npu's
+    written: list[str]  # the arguments that the adapter overwrites
 
 
 ADAPTERS: list[Entry] = []
@@ -36,47 +35,52 @@ def adapter(
     """Enters a function in the table. The dispatcher omits arguments left at their default, so it repeats those.
 
     `fake` gives what the overload returns; without it, that is nothing or the written arguments. The fake of a vendor's
-    overload refuses nothing, because it also traces calls that the vendor's own kernel will serve.
+    overload checks no shape, because it also traces calls that the vendor's own kernel will serve.
     `names` maps our operators' argument names to the schema's, for error messages.
     """
     parsed = torch._C.parse_schema(schema)
+    overload = schema.partition("(")[0]
+    written = [argument.name for argument in parsed.arguments if argument.is_write and "get_workspace" not in overload]
 
     def enter(function: Function) -> Function:
-        overload = schema.partition("(")[0]
-        ADAPTERS.append(Entry(overload, schema, _kernel(function, parsed, names or {}), _fake(fake, parsed), vendors))
+        kernel = _kernel(function, parsed, names or {}, written)
+        ADAPTERS.append(Entry(overload, schema, kernel, _fake(fake, parsed, written), vendors, written))
         return function
 
     return enter
 
 
-def _kernel(function: Callable[..., Any], schema: torch.FunctionSchema, names: Mapping[str, str]) -> Callable[..., Any]:
+def _kernel(
+    function: Callable[..., Any], schema: torch.FunctionSchema, names: Mapping[str, str], written: list[str]
+) -> Callable[..., Any]:
+    """An adapter hands our operators views, which may have lost what autograd knew. So that is seen to here."""
     parameters = [argument.name for argument in schema.arguments]
+    places = [(parameters.index(name), name) for name in written]
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():  # a view made below autograd forgets requires_grad, so our functions cannot tell
-            for name, x in (*zip(parameters, args, strict=False), *kwargs.items()):
-                if isinstance(x, Tensor) and x.requires_grad:
-                    _arguments.tensors({name: x}, {})
+        _autograd.refuse_derivatives(zip(parameters, args, strict=False))
+        if kwargs:
+            _autograd.refuse_derivatives(kwargs.items())
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
         except (ValueError, TypeError, IndexError) as error:
             error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
             raise
+        for i, name in places:
+            if (x := args[i] if i < len(args) else kwargs.get(name)) is not None:
+                _autograd.count_writes((x,))
+        return result
 
     return kernel
 
 
-def _fake(results: Callable[..., Any] | None, schema: torch.FunctionSchema) -> Callable[..., Any]:
+def _fake(results: Callable[..., Any] | None, schema: torch.FunctionSchema, written: list[str]) -> Callable[..., Any]:
     parameters = [argument.name for argument in schema.arguments]
-    written = [argument.name for argument in schema.arguments if argument.alias_info is not None]
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(parameters, args, strict=False), **kwargs)
-        for name in written:  # offsets, and all sizes but token counts, become constants: `ops._views` says why
-            if (x := given.get(name)) is not None:
-                for size in x.shape[0 if name.endswith("_cache") else max(x.dim() - 2, 1) :]:
-                    operator.index(size)
-                operator.index(x.storage_offset())
+        if args[0].device.type != "npu":  # a compiled graph runs with grad mode off, so the kernel cannot tell
+            _autograd.refuse_derivatives(given.items())
         if results is not None:
             return results(**given)
         if not schema.returns:

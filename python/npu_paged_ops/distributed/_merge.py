@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks
+from npu_paged_ops.ops import _arguments, _autograd, _checks
 from npu_paged_ops.ops.merge import merge_attention
 
 
@@ -22,6 +22,7 @@ def merge_across_ranks(
     ignored. Pass `sinks` to the attention call of one rank only, so that they count once.
     """
     _arguments.tensors({"out": out, "lse": lse}, {})
+    _autograd.refuse_derivatives([("out", out), ("lse", lse)])
     _checks.same_device({"out": out, "lse": lse})
     _checks.dtype("out", out, _checks.DATA_DTYPES)
     _checks.data("out", out, "T, H, Dv")

@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npu_paged_ops.ops import _autograd, _numbers
+
+Real = float | Tensor  # the tensor has 0 dimensions
 Scale = float | Tensor | None
 
 
@@ -31,31 +34,59 @@ def all_fit(*xs: Any) -> bool:
 def _refuse(name: str, x: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            f"{name} requires grad, but these operators are for inference only: "
-            "call them under torch.no_grad() or torch.inference_mode()"
-        )
+    _autograd.refuse_grad(name, x)
 
 
-def real(name: str, x: Any) -> float:
-    if isinstance(x, bool) or not isinstance(x, (float, int, numbers.Real)):
+def real(name: str, x: Any) -> Real:
+    """While a call is traced, a tensor stays one: `_numbers.traced` takes it. So it is with `integer`."""
+    if type(x) is float:
+        return x
+    x = _unwrapped(x)
+    if isinstance(x, Tensor):
+        return _held(name, x, "a float", not x.is_complex())
+    if isinstance(x, bool) or not isinstance(x, (float, int, numbers.Real, torch.SymFloat, torch.SymInt)):
         raise TypeError(f"{name} must be a float, got {type(x).__name__}")
     if isinstance(x, int) and abs(x) >= 1 << 128:
         raise ValueError(f"{name} must be finite in float32, got an int of {x.bit_length()} bits")
     return float(x)
 
 
-def integer(name: str, x: Any) -> int:
-    if isinstance(x, bool) or not isinstance(x, (int, np.integer)):
-        raise TypeError(f"{name} must be an int, got {type(x).__name__}")
+def integer(name: str, x: Any) -> int | torch.SymInt | Tensor:
+    if type(x) is not int:
+        x = _unwrapped(x)
+        if isinstance(x, Tensor):
+            return _held(name, x, "an int", not x.is_complex() and not x.is_floating_point())
+        if isinstance(x, torch.SymInt):
+            return x
+        if isinstance(x, bool) or not isinstance(x, (int, np.integer)):
+            raise TypeError(f"{name} must be an int, got {type(x).__name__}")
     return max(min(int(x), 1 << 62), -1 << 62)  # the dispatcher's integers have 64 bits
 
 
 def flag(name: str, x: Any) -> bool:
-    if not isinstance(x, (bool, np.bool_)):
+    if x is True or x is False:
+        return x
+    x = _unwrapped(x)
+    if not isinstance(x, (bool, np.bool_, torch.SymBool)):
         raise TypeError(f"{name} must be a bool, got {type(x).__name__}")
     return bool(x)
+
+
+def _unwrapped(x: Any) -> Any:
+    """Dynamo shows a NumPy scalar as an array."""
+    if not torch.compiler.is_dynamo_compiling() or not isinstance(x, np.ndarray):
+        return x
+    from npu_paged_ops.ops._compile import numpy_scalars  # which imports Dynamo
+
+    x = numpy_scalars.constant(x)
+    return torch.as_tensor(x) if isinstance(x, np.ndarray) else x
+
+
+def _held(name: str, x: Tensor, kind: str, dtype_fits: bool) -> Any:
+    if x.dim() != 0 or x.dtype == torch.bool or not dtype_fits:
+        raise TypeError(f"{name} must be {kind}, or a 0-dim tensor that holds one, got {x.dtype} {list(x.shape)}")
+    _autograd.refuse_grad(name, x)
+    return x if torch.compiler.is_compiling() else _numbers.read(name, x)
 
 
 def text(name: str, x: Any) -> str:
@@ -64,11 +95,11 @@ def text(name: str, x: Any) -> str:
     return x
 
 
-def scale(name: str, x: Any) -> tuple[Tensor | None, float | None]:
-    """A schema has no union type, so a scale travels as a tensor or as a number."""
+def scale(name: str, x: Any, data: Tensor) -> tuple[Tensor | None, Real | None]:
+    """A schema has no union type, so a scale travels as a tensor that kernels read, or as a number."""
     if x is None:
         return None, None
-    if not isinstance(x, Tensor):
+    if not isinstance(x, Tensor) or (x.dim() == 0 and ((x.is_cpu and not data.is_cpu) or not x.is_floating_point())):
         return None, real(name, x)
     if x.requires_grad:
         _refuse(name, x)

@@ -1,6 +1,7 @@
 """Checks of shape, dtype, device and options. They read no data, so they serve fake tensors too."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,20 @@ FLOAT32 = torch.finfo(torch.float32)
 FLOAT8 = torch.float8_e4m3fn
 DATA_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 STORED_DTYPES = (*DATA_DTYPES, torch.int8, FLOAT8)
+PER_HEAD_DTYPES = (*DATA_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64, torch.uint32)
 MAX_HEAD_SIZE = 576
+NOT_FOR_MLA = ", but MLA takes no float8 cache"
+NO_KV_LAYOUT = ". This operator has no kv_layout: pass an [N, Hk, P, D] cache as its .transpose(1, 2)"
+
+
+def surely(fault: Any) -> bool:
+    """A fault that depends on a symbolic size is left for the real call to find, so that a check fixes no size."""
+    if fault is True or fault is False:
+        return fault
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which imports SymPy
+
+    return statically_known_true(fault)
 
 
 def _either(options: Sequence[Any]) -> str:
@@ -41,6 +54,15 @@ def dtype(name: str, x: Tensor, options: Sequence[torch.dtype]) -> None:
         raise TypeError(f"{name} must be {_either(options)}, got {_either([x.dtype])}")
 
 
+def not_bytes(proviso: str = "", **caches: Tensor | None) -> None:
+    """Engines allocate a float8 cache as uint8."""
+    for name, x in caches.items():
+        if x is not None and x.dtype == torch.uint8:
+            raise TypeError(
+                f"{name} must not be uint8: a float8 cache held as bytes is its .view(torch.float8_e4m3fn){proviso}"
+            )
+
+
 def same_dtype(name: str, x: Tensor, other_name: str, other: Tensor, *, also: torch.dtype | None = None) -> None:
     if x.dtype != other.dtype and x.dtype != also:
         alternative = "" if also in (None, other.dtype) else f", or be {_either([also])}"
@@ -57,29 +79,29 @@ def rank(name: str, x: Tensor, axes: str) -> None:
 
 
 def same_size(what: str, name: str, size: int, other_name: str, other_size: int) -> None:
-    if size != other_size:
+    if surely(size != other_size):
         raise ValueError(f"{name} must have the {what} of {other_name}, {other_size}, got {size}")
 
 
 def shape(name: str, x: Tensor, expected: Sequence[int], source: str) -> None:
-    if tuple(x.shape) != tuple(expected):
+    if x.dim() != len(expected) or any(surely(a != b) for a, b in zip(x.shape, expected, strict=True)):
         raise ValueError(f"{name} must have shape {list(expected)} to match {source}, got {list(x.shape)}")
 
 
 def data(name: str, x: Tensor, axes: str) -> None:
     """A tensor that kernels read or write in runs along its last axis."""
     rank(name, x, axes)
-    if x.stride(-1) != 1 and x.shape[-1] > 1 and x.numel() > 0:
+    if surely(x.stride(-1) != 1) and surely(x.shape[-1] > 1) and surely(x.numel() > 0):
         raise ValueError(f"{name} must have a dense last axis, of stride 1, got strides {list(x.stride())}")
 
 
 def writable(name: str, x: Tensor) -> None:
     """Refuses strides that are sure to overlap: 0, or too short for the tensor's elements to fit."""
-    if x.is_contiguous():
+    if isinstance(x.numel(), int) and x.is_contiguous():
         return
     axes = list(zip(x.shape, x.stride(), strict=True))
     extent = 1 + sum((size - 1) * stride for size, stride in axes)
-    if extent < x.numel() or any(stride == 0 and size > 1 for size, stride in axes):
+    if surely(extent < x.numel()) or any(surely(stride == 0) and surely(size > 1) for size, stride in axes):
         raise ValueError(f"{name} is written, so its elements must not share memory, got strides {list(x.stride())}")
 
 
@@ -93,9 +115,17 @@ def cache(name: str, x: Tensor, kv_layout: str) -> tuple[int, int, int, int]:
     choice("kv_layout", kv_layout, ("NHD", "HND"))
     data(name, x, "N, P, Hk, D" if kv_layout == "NHD" else "N, Hk, P, D")
     blocks, page, kv_heads, size = x.shape
-    if page < 1 or kv_heads < 1 or size < 1:
+    if surely(page < 1) or surely(kv_heads < 1) or surely(size < 1):
         raise ValueError(f"{name} must have a page size, head count and head size of at least 1, got {list(x.shape)}")
     return (blocks, page, kv_heads, size) if kv_layout == "NHD" else (blocks, kv_heads, page, size)
+
+
+def suspect_layout(error: Exception, kv_layout: str, check: Callable[[str], None]) -> None:
+    """Caches in the other layout fail on heads or on lengths. Says so in `error`, if that layout passes `check`."""
+    other = {"NHD": "HND", "HND": "NHD"}.get(kv_layout, kv_layout)
+    with contextlib.suppress(ValueError, IndexError, TypeError):
+        check(other)
+        error.args = (f"{error}. The call would fit with kv_layout={other!r}, or each cache's .transpose(1, 2)",)
 
 
 def cache_pair(
@@ -117,8 +147,8 @@ def scale(name: str, tensor: Tensor | None, number: float | None, kv_heads: int)
         return
     if number is not None:
         raise ValueError(f"{name} must be a tensor or a number, got both")
-    dtype(name, tensor, (torch.float32,))
-    if tensor.dim() > 1 or (tensor.numel() != 1 and tensor.numel() != kv_heads):
+    dtype(name, tensor, PER_HEAD_DTYPES)
+    if tensor.dim() > 1 or (surely(tensor.numel() != 1) and surely(tensor.numel() != kv_heads)):
         raise ValueError(
             f"{name} must hold 1 value, or one for each of the cache's {kv_heads} KV heads, got {list(tensor.shape)}"
         )

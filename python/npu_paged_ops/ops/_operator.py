@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from npu_paged_ops.backends import _choice
-from npu_paged_ops.ops import _checks, _limits, _overlap
+from npu_paged_ops.ops import _autograd, _checks, _compile, _limits, _overlap
 from npu_paged_ops.ops._signatures import Axes, Family, Geometry, Runner, Schema, Signatures
 
 _LIBRARY = torch.library.Library("npu_paged_ops", "DEF")
@@ -42,23 +42,31 @@ class Operator:
         self._axes, self._in_place = axes, in_place or {}
         self.overload = getattr(getattr(torch.ops.npu_paged_ops, self._name), overload or "default")
         self._schema = Schema.of(self.overload._schema, call_type)
-        self._written = {argument.name for argument in self.overload._schema.arguments if argument.is_write}
+        self._written = [argument.name for argument in self.overload._schema.arguments if argument.is_write]
         for key, package in _PACKAGE_BY_DISPATCH_KEY.items():
             _LIBRARY.impl(full_name, self._kernel(package), key)
         _LIBRARY.impl(full_name, torch.library.fallthrough_kernel, "Autograd")  # the public functions refuse grad
         torch.library.register_fake(self.overload, lambda *args: self._check_arguments(args), lib=_LIBRARY)
+        _compile.register(self.overload)
+        _autograd.watch_transforms(_LIBRARY, self.overload, self._written)
 
     def _check_arguments(self, args: tuple[Any, ...]) -> None:
         call = self._call_type(*args)
         _checks.same_device(_tensors_of(call))
-        self._check(call)
+        try:
+            self._check(call)
+        except ValueError as error:
+            self._suspect_layout(error, call, None)
+            raise
 
-    def _as_nhd(self, args: tuple[Any, ...]) -> Any:
-        call = self._call_type(*args)
-        if getattr(call, "kv_layout", "NHD") == "NHD":
-            return call
-        value_cache = None if call.value_cache is None else call.value_cache.transpose(1, 2)
-        return call._replace(key_cache=call.key_cache.transpose(1, 2), value_cache=value_cache, kv_layout="NHD")
+    def _suspect_layout(self, error: Exception, call: Any, check_values: Callable[[Any], None] | None) -> None:
+        def check(kv_layout: str) -> None:
+            self._check(other := call._replace(kv_layout=kv_layout))
+            if check_values:
+                check_values(_as_nhd(other))
+
+        if hasattr(call, "kv_layout"):
+            _checks.suspect_layout(error, call.kv_layout, check)
 
     def _kernel(self, native: str) -> Callable[..., None]:
         signatures = Signatures(self._schema, self._axes, functools.partial(self._prepare, native))
@@ -69,7 +77,12 @@ class Operator:
             package = _choice.package or native
             run, addresses = find(package, args)
             if check_values and (package == "cpu" or (_CHECK in _ENVIRONMENT and _debug_checks_on(args[0]))):
-                check_values(self._as_nhd(args))
+                call = self._call_type(*args)
+                try:
+                    check_values(_as_nhd(call))
+                except (ValueError, IndexError) as error:
+                    self._suspect_layout(error, call, check_values)
+                    raise
             run(args, addresses)
 
         return kernel
@@ -78,16 +91,16 @@ class Operator:
         if native == "ascend" and package != native:
             raise NotImplementedError("use_backend serves CPU and CUDA tensors, got NPU tensors")
         self._check_arguments(args)
-        call = self._as_nhd(args)
+        call = _as_nhd(self._call_type(*args))
         tensors = _tensors_of(call)
         _limits.check(tensors)
         safe_size, guard = _limits.safe_size(tensors), _overlap.Guard(tensors, self._written, self._in_place)
-        serve = self._backend(package, call)
+        serve, watched = self._backend(package, call), _autograd.watcher(call, self._schema.names, self._written)
 
         def family(args: tuple[Any, ...], geometry: Geometry) -> Runner:
             if max(geometry.sizes) >= safe_size:
-                _limits.check(_tensors_of(self._as_nhd(args)))
-            return guard.around(serve(args, geometry), geometry)
+                _limits.check(_tensors_of(_as_nhd(self._call_type(*args))))
+            return functools.partial(watched, guard.around(serve(args, geometry), geometry))
 
         return family
 
@@ -98,7 +111,21 @@ class Operator:
             return functools.partial(function(call).runner, self._schema)
         if package == "cpu":  # like a kernel, it then writes inference tensors in any mode
             function = torch.inference_mode()(function)
-        return lambda *_: lambda args, addresses: function(self._as_nhd(args))
+        return lambda *_: lambda args, addresses: function(_in_float32(_as_nhd(self._call_type(*args))))
+
+
+def _as_nhd(call: Any) -> Any:
+    if getattr(call, "kv_layout", "NHD") == "NHD":
+        return call
+    value_cache = None if call.value_cache is None else call.value_cache.transpose(1, 2)
+    return call._replace(key_cache=call.key_cache.transpose(1, 2), value_cache=value_cache, kv_layout="NHD")
+
+
+def _in_float32(call: Any) -> Any:
+    """The Triton kernels convert per-head values as they load them. The other backends are given float32."""
+    given = [(name, getattr(call, name, None)) for name in ("sinks", "alibi_slopes", "k_scale", "v_scale")]
+    converted = {name: x.float() for name, x in given if x is not None and x.dtype != torch.float32}
+    return call._replace(**converted) if converted else call
 
 
 def _tensors_of(call: Any) -> dict[str, torch.Tensor]:

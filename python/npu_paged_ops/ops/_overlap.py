@@ -137,7 +137,8 @@ class Guard:
         if (name, other) == ("value_cache", "key_cache") and abs(distance) == a.strides[0] == b.strides[0]:
             # K's blocks may alternate with V's in one pool, each cache a view of nearly all of it. The caller then
             # leaves every other block id unused. A slot's own K and V must still lie apart.
-            harmless = not _share_memory(*(x._replace(shape=(1, *x.shape[1:])) for x in (a, b)), distance)
+            a, b = (x._replace(shape=(1, *x.shape[1:])) for x in (a, b))
+            harmless = not _share_memory(a, b, distance)
         else:
             harmless = (may_be and distance == 0 and a == b) or _side_by_side(a, b, distance)
         if harmless:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
-from npu_paged_ops.ops._arguments import Scale
+from npu_paged_ops.ops import _arguments, _checks, _limits, _numbers, _values
+from npu_paged_ops.ops._arguments import Real, Scale
+from npu_paged_ops.ops._checks import surely
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops._signatures import Axes
 
@@ -20,11 +21,11 @@ def paged_prefill(
     cu_seqlens_q: Tensor,  # [B + 1]
     *,
     causal: bool = True,
-    scale: float | None = None,
-    window: int | None = None,
-    sinks: Tensor | None = None,  # float32 [H]
-    alibi_slopes: Tensor | None = None,  # float32 [H]
-    softcap: float | None = None,
+    scale: Real | None = None,
+    window: int | Tensor | None = None,
+    sinks: Tensor | None = None,  # [H]
+    alibi_slopes: Tensor | None = None,  # [H]
+    softcap: Real | None = None,
     bias: Tensor | None = None,  # [T, H or 1, >= longest context]
     k_scale: Scale = None,
     v_scale: Scale = None,
@@ -47,7 +48,7 @@ def paged_prefill(
         out = v_scale * sum_j exp(s - lse) * v
 
     A row that sees no key, or belongs to no sequence, gets 0 and an LSE of -inf, or of its sink. `k_scale` and
-    `v_scale` are floats, or float32 tensors of 1 or Hk values. `value_block_table` gives V its own pages. "HND" caches
+    `v_scale` are floats, or floating tensors of 1 or Hk values. `value_block_table` gives V its own pages. "HND" caches
     are [N, Hk, P, D]. With `batch_invariant`, a sequence's bits do not depend on the rest of the batch.
     """
     _arguments.tensors({"cu_seqlens_q": cu_seqlens_q}, {})
@@ -65,11 +66,11 @@ def paged_decode(
     block_table: Tensor,  # [B, pages]
     context_lens: Tensor,  # [B]
     *,
-    scale: float | None = None,
-    window: int | None = None,
-    sinks: Tensor | None = None,  # float32 [H]
-    alibi_slopes: Tensor | None = None,  # float32 [H]
-    softcap: float | None = None,
+    scale: Real | None = None,
+    window: int | Tensor | None = None,
+    sinks: Tensor | None = None,  # [H]
+    alibi_slopes: Tensor | None = None,  # [H]
+    softcap: Real | None = None,
     bias: Tensor | None = None,  # [B, H or 1, >= longest context]
     k_scale: Scale = None,
     v_scale: Scale = None,
@@ -89,9 +90,9 @@ def paged_decode(
         and return_lse is False and batch_invariant is False and (scale is None or type(scale) is float)
         and _arguments.all_fit(query, key_cache, value_cache, block_table, context_lens, query if out is None else out)
     ):  # fmt: skip
-        written = _new_output(query, value_cache) if out is None else _views.stand_in(out)
-        _PLAIN_DECODE(query, key_cache, value_cache, block_table, context_lens, written, scale)
-        return _views.write_back(out, written)
+        out = _new_output(query, value_cache) if out is None else out
+        _PLAIN_DECODE(query, key_cache, value_cache, block_table, context_lens, out, scale)
+        return out
     return _attend(
         query, key_cache, value_cache, block_table, context_lens, None, True,
         scale, window, sinks, alibi_slopes, softcap, bias, k_scale, v_scale, value_block_table, kv_layout, out,
@@ -105,8 +106,8 @@ def _new_output(query: Tensor, value_cache: Tensor) -> Tensor:
 
 def _attend(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor,
-    cu_seqlens_q: Tensor | None, causal: bool, scale: float | None, window: int | None, sinks: Tensor | None,
-    alibi_slopes: Tensor | None, softcap: float | None, bias: Tensor | None, k_scale: Scale, v_scale: Scale,
+    cu_seqlens_q: Tensor | None, causal: bool, scale: Real | None, window: int | Tensor | None, sinks: Tensor | None,
+    alibi_slopes: Tensor | None, softcap: Real | None, bias: Tensor | None, k_scale: Scale, v_scale: Scale,
     value_block_table: Tensor | None, kv_layout: str, out: Tensor | None, return_lse: bool, batch_invariant: bool,
 ) -> Any:  # fmt: skip
     _arguments.tensors(
@@ -115,20 +116,19 @@ def _attend(
         {"sinks": sinks, "alibi_slopes": alibi_slopes, "bias": bias, "value_block_table": value_block_table,
          "out": out},
     )  # fmt: skip
-    k_tensor, k_number = _arguments.scale("k_scale", k_scale)
-    v_tensor, v_number = _arguments.scale("v_scale", v_scale)
-    written = _new_output(query, value_cache) if out is None else _views.stand_in(out)
+    k_tensor, k_number = _arguments.scale("k_scale", k_scale, query)
+    v_tensor, v_number = _arguments.scale("v_scale", v_scale, query)
+    out = _new_output(query, value_cache) if out is None else out
     return_lse = _arguments.flag("return_lse", return_lse)
     lse = _limits.new_output("query", query, query.shape[:2], torch.float32) if return_lse else None
-    _OPERATOR(
+    (_TRACED if torch.compiler.is_compiling() else _OPERATOR)(
         query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, value_block_table, sinks, alibi_slopes,
-        bias, k_tensor, v_tensor, written, lse, k_number, v_number,
+        bias, k_tensor, v_tensor, out, lse, k_number, v_number,
         None if scale is None else _arguments.real("scale", scale),
         None if window is None else _arguments.integer("window", window),
         None if softcap is None else _arguments.real("softcap", softcap),
         causal, _arguments.flag("batch_invariant", batch_invariant), _arguments.text("kv_layout", kv_layout),
     )  # fmt: skip
-    out = _views.write_back(out, written)
     return out if lse is None else (out, lse)
 
 
@@ -185,15 +185,16 @@ def _check(call: AttentionCall) -> None:
     query = call.query
     _checks.dtype("query", query, _checks.DATA_DTYPES)
     _checks.data("query", query, "B, H, D" if call.cu_seqlens_q is None else "T, H, D")
+    _checks.not_bytes(key_cache=call.key_cache, value_cache=call.value_cache)
     _checks.same_dtype("key_cache", call.key_cache, "query", query, also=_checks.FLOAT8)
     _checks.same_dtype("value_cache", call.value_cache, "query", query, also=_checks.FLOAT8)
     one_table = call.value_block_table is None
     kv_heads, d, dv = _checks.cache_pair(call.key_cache, call.value_cache, call.kv_layout, one_table=one_table)
     _checks.same_size("head size", "query", query.shape[2], "key_cache", d)
     for name, size in (("key_cache", d), ("value_cache", dv)):
-        if size > _checks.MAX_HEAD_SIZE:
+        if surely(size > _checks.MAX_HEAD_SIZE):
             raise ValueError(f"{name} must have a head size of at most {_checks.MAX_HEAD_SIZE}, got {size}")
-    if query.shape[1] % kv_heads != 0:
+    if surely(query.shape[1] % kv_heads != 0):
         raise ValueError(f"query must have a multiple of key_cache's {kv_heads} heads, got {query.shape[1]}")
 
     _checks.sequences("query", query, call.block_table, call.context_lens, call.cu_seqlens_q)
@@ -213,19 +214,19 @@ def _check_options(call: AttentionCall) -> None:
     _checks.finite("softcap", call.softcap)
     if call.softcap is not None and call.softcap < _checks.FLOAT32.tiny:
         raise ValueError(f"softcap must be positive, or None for no cap, got {call.softcap}")
-    if call.window is not None and call.window < 1:
+    if call.window is not None and surely(call.window < 1):
         raise ValueError(f"window must be at least 1, or None for no window, got {call.window}")
     if call.window is not None and not call.causal:
         raise ValueError(f"window needs causal=True, got window={call.window} with causal=False")
     for name, per_head in (("sinks", call.sinks), ("alibi_slopes", call.alibi_slopes)):
         if per_head is not None:
-            _checks.dtype(name, per_head, (torch.float32,))
+            _checks.dtype(name, per_head, _checks.PER_HEAD_DTYPES)
             _checks.shape(name, per_head, (heads,), "the heads of query")
     if call.bias is not None:
         _checks.same_dtype("bias", call.bias, "query", call.query, also=torch.float32)
         _checks.data("bias", call.bias, "T, H or 1, keys")
         _checks.same_size("row count", "bias", call.bias.shape[0], "query", tokens)
-        if call.bias.shape[1] != 1:
+        if surely(call.bias.shape[1] != 1):
             _checks.same_size("head count (or 1)", "bias", call.bias.shape[1], "query", heads)
 
 
@@ -248,12 +249,13 @@ _OPERATOR = Operator(
     "paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, "
     "Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes, Tensor? bias, "
     "Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, float? k_scale_number, float? v_scale_number, "
-    "float? scale, int? window, float? softcap, bool causal, bool batch_invariant, str kv_layout) -> ()",
+    "float? scale, SymInt? window, float? softcap, bool causal, bool batch_invariant, str kv_layout) -> ()",
     AttentionCall,
     _check,
     _check_values,
     _axes,
 ).overload
+_TRACED = _numbers.traced(_OPERATOR)
 
 # The dispatcher charges for every argument, None too. Most decode calls have no option, and this halves their bill.
 _PLAIN_DECODE = Operator(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
+from npu_paged_ops.ops import _arguments, _checks, _limits, _numbers, _values
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops._signatures import Axes
@@ -38,22 +38,20 @@ def paged_cache_load(
         {"seq_starts": seq_starts, "key": key, "value": value},
     )
     cumsum, kv_layout = _arguments.flag("cumsum", cumsum), _arguments.text("kv_layout", kv_layout)
-    k = None if key is None else _views.stand_in(key)
-    v = None if value is None else _views.stand_in(value)
-    if k is None or v is None:
-        page, kv_heads, d, dv = _check_source(key_cache, value_cache, block_table, context_lens, cumsum, kv_layout)
-        given = v if k is None else k
+    if key is None or value is None:
+        kv_heads, d, dv = _check_source(key_cache, value_cache, block_table, context_lens, cumsum, kv_layout)
+        given = value if key is None else key
         if given is None:
-            rows, filled = _count_rows(block_table, context_lens, cumsum, page, kv_heads)
+            rows, filled = _count_rows(key_cache, block_table, context_lens, cumsum, kv_layout)
         else:
             rows, filled = given.shape[0] if given.dim() else 0, False
         allocate = torch.empty if filled else torch.zeros
-        if k is None:
-            k = allocate((rows, kv_heads, d), dtype=key_cache.dtype, device=key_cache.device)
-        if v is None:
-            v = allocate((rows, kv_heads, dv), dtype=value_cache.dtype, device=key_cache.device)
-    _LOAD(key_cache, value_cache, block_table, context_lens, seq_starts, k, v, cumsum, kv_layout)
-    return _views.write_back(key, k), _views.write_back(value, v)
+        if key is None:
+            key = allocate((rows, kv_heads, d), dtype=key_cache.dtype, device=key_cache.device)
+        if value is None:
+            value = allocate((rows, kv_heads, dv), dtype=value_cache.dtype, device=key_cache.device)
+    _LOAD(key_cache, value_cache, block_table, context_lens, seq_starts, key, value, cumsum, kv_layout)
+    return key, value
 
 
 def paged_cache_store(
@@ -69,17 +67,16 @@ def paged_cache_store(
 ) -> None:
     """Writes token t at block `slot_mapping[t] // P`, row `slot_mapping[t] % P`. Negative slots are skipped.
 
-    Data in the cache's dtype is stored bit for bit, unless there is a scale: a float, or a float32 tensor of 1 or Hk
+    Data in the cache's dtype is stored bit for bit, unless there is a scale: a float, or a floating tensor of 1 or Hk
     values. Then `x / scale` is stored. A float8_e4m3fn cache takes any floating data, and saturates.
     `value` and `value_cache` may both be None. A slot that repeats holds unspecified values.
     """
     _arguments.tensors(
         {"key": key, "key_cache": key_cache, "slot_mapping": slot_mapping}, {"value": value, "value_cache": value_cache}
     )
-    k_tensor, k_number = _arguments.scale("k_scale", k_scale)
-    v_tensor, v_number = _arguments.scale("v_scale", v_scale)
-    _views.pin_caches(key_cache, value_cache)
-    _STORE(
+    k_tensor, k_number = _arguments.scale("k_scale", k_scale, key)
+    v_tensor, v_number = _arguments.scale("v_scale", v_scale, key)
+    (_TRACED_STORE if torch.compiler.is_compiling() else _STORE)(
         key, value, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, k_number, v_number,
         _arguments.text("kv_layout", kv_layout),
     )  # fmt: skip
@@ -110,7 +107,9 @@ class StoreCall(NamedTuple):
     kv_layout: str
 
 
-def _count_rows(block_table: Tensor, context_lens: Tensor, cumsum: bool, page: int, kv_heads: int) -> tuple[Any, bool]:
+def _count_rows(
+    key_cache: Tensor, block_table: Tensor, context_lens: Tensor, cumsum: bool, kv_layout: str
+) -> tuple[Any, bool]:
     """The rows that a load needs, and whether it is known to fill them all."""
     if torch.compiler.is_compiling():
         rows = (context_lens[-1].long() if cumsum else context_lens.long().sum()).item()
@@ -118,7 +117,17 @@ def _count_rows(block_table: Tensor, context_lens: Tensor, cumsum: bool, page: i
         return rows, not cumsum
     counts = _values.on_host(context_lens)  # judged here, before they size an allocation
     lengths = _values.offsets("context_lens", counts, _limits.MAX_SIZE - 1, "row offsets") if cumsum else counts
-    _values.capacity("context_lens", lengths, "block_table", block_table, page)
+
+    def check(layout: str) -> None:
+        page = _checks.cache("key_cache", key_cache, layout)[1]
+        _values.capacity("context_lens", lengths, "block_table", block_table, page)
+
+    try:
+        check(kv_layout)
+    except ValueError as error:
+        _checks.suspect_layout(error, kv_layout, check)
+        raise
+    kv_heads = _checks.cache("key_cache", key_cache, kv_layout)[2]
     first = int(counts[0]) if cumsum else 0
     rows = first + int(lengths.sum())
     if rows * kv_heads >= _limits.MAX_SIZE:
@@ -128,8 +137,9 @@ def _count_rows(block_table: Tensor, context_lens: Tensor, cumsum: bool, page: i
 
 def _check_source(
     key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, cumsum: bool, kv_layout: str
-) -> tuple[int, int, int, int]:
-    """Returns P, Hk, D and Dv."""
+) -> tuple[int, int, int]:
+    """Returns Hk, D and Dv."""
+    _checks.not_bytes(key_cache=key_cache, value_cache=value_cache)
     _checks.dtype("key_cache", key_cache, _checks.STORED_DTYPES)
     _checks.dtype("value_cache", value_cache, _checks.STORED_DTYPES)
     _check_kv_dtypes("key_cache", key_cache, "value_cache", value_cache)
@@ -138,7 +148,7 @@ def _check_source(
     _checks.index("context_lens", context_lens, "B + 1" if cumsum else "B")
     source = "block_table, with cumsum=True" if cumsum else "block_table"
     _checks.shape("context_lens", context_lens, (block_table.shape[0] + int(cumsum),), source)
-    return key_cache.shape[1 if kv_layout == "NHD" else 2], kv_heads, d, dv
+    return kv_heads, d, dv
 
 
 def _check_kv_dtypes(key_name: str, key: Tensor, value_name: str, value: Tensor) -> None:
@@ -147,7 +157,7 @@ def _check_kv_dtypes(key_name: str, key: Tensor, value_name: str, value: Tensor)
 
 
 def _check_load(call: LoadCall) -> None:
-    _, kv_heads, d, dv = _check_source(*call[:4], call.cumsum, call.kv_layout)
+    kv_heads, d, dv = _check_source(*call[:4], call.cumsum, call.kv_layout)
     if call.seq_starts is not None:
         _checks.index("seq_starts", call.seq_starts, "B")
         _checks.same_size(
@@ -178,6 +188,7 @@ def _check_load_values(call: LoadCall) -> None:
 
 
 def check_store(call: StoreCall) -> None:
+    _checks.not_bytes(key_cache=call.key_cache, value_cache=call.value_cache)
     _checks.index("slot_mapping", call.slot_mapping, "T")
     _check_stored(call, "key", call.key, call.key_cache, "k_scale", call.k_scale, call.k_scale_number)
     if call.value is not None and call.value_cache is not None:
@@ -227,3 +238,4 @@ _STORE = Operator(
     lambda call: _values.slots(call.slot_mapping, call.key_cache, call.value_cache),
     lambda call: Axes([["key", "value", "slot_mapping"], CACHES]),
 ).overload
+_TRACED_STORE = _numbers.traced(_STORE)

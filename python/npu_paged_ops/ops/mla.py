@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
+from npu_paged_ops.ops import _arguments, _checks, _limits, _numbers, _values
+from npu_paged_ops.ops._arguments import Real
+from npu_paged_ops.ops._checks import surely
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops._signatures import Axes
 from npu_paged_ops.ops.attention import AttentionCall, plain_call
@@ -19,7 +21,7 @@ def mla_decode(
     block_table: Tensor,  # [B, pages]
     context_lens: Tensor,  # [B]
     *,
-    scale: float,
+    scale: Real,
     cu_seqlens_q: Tensor | None = None,  # [B + 1]
     out: Tensor | None = None,  # [T, H, R]
     return_lse: bool = False,
@@ -35,14 +37,13 @@ def mla_decode(
          "block_table": block_table, "context_lens": context_lens},
         {"cu_seqlens_q": cu_seqlens_q, "out": out},
     )  # fmt: skip
-    written = _limits.new_output("q_nope", q_nope, q_nope.shape) if out is None else _views.stand_in(out)
+    out = _limits.new_output("q_nope", q_nope, q_nope.shape) if out is None else out
     return_lse = _arguments.flag("return_lse", return_lse)
     lse = _limits.new_output("q_nope", q_nope, q_nope.shape[:2], torch.float32) if return_lse else None
-    _OPERATOR(
-        q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, cu_seqlens_q, written, lse,
+    (_TRACED if torch.compiler.is_compiling() else _OPERATOR)(
+        q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, cu_seqlens_q, out, lse,
         _arguments.real("scale", scale), _arguments.flag("batch_invariant", batch_invariant),
     )  # fmt: skip
-    out = _views.write_back(out, written)
     return out if lse is None else (out, lse)
 
 
@@ -70,18 +71,20 @@ class MlaCall(NamedTuple):
 def _check(call: MlaCall) -> None:
     q_nope = call.q_nope
     _checks.dtype("q_nope", q_nope, _checks.DATA_DTYPES)
+    _checks.not_bytes(_checks.NOT_FOR_MLA, latent_cache=call.latent_cache, rope_cache=call.rope_cache)
     for name in ("q_rope", "latent_cache", "rope_cache"):
         _checks.same_dtype(name, getattr(call, name), "q_nope", q_nope)
     _checks.data("q_nope", q_nope, "T, H, R")
     _checks.data("q_rope", call.q_rope, "T, H, E")
     blocks, page, kv_heads, latent = _checks.cache("latent_cache", call.latent_cache, "NHD")
     rope = _checks.cache("rope_cache", call.rope_cache, "NHD")[3]
-    if kv_heads != 1:
-        raise ValueError(f"latent_cache must have shape [N, P, 1, R], got {list(call.latent_cache.shape)}")
+    if surely(kv_heads != 1):
+        hint = _checks.NO_KV_LAYOUT if surely(page == 1) else ""
+        raise ValueError(f"latent_cache must have shape [N, P, 1, R], got {list(call.latent_cache.shape)}{hint}")
     _checks.shape("rope_cache", call.rope_cache, (blocks, page, 1, rope), "latent_cache")
     _checks.same_size("head size", "q_nope", q_nope.shape[2], "latent_cache", latent)
     _checks.shape("q_rope", call.q_rope, (*q_nope.shape[:2], rope), "q_nope and rope_cache")
-    if latent + rope > _checks.MAX_HEAD_SIZE:
+    if surely(latent + rope > _checks.MAX_HEAD_SIZE):
         raise ValueError(
             f"latent_cache and rope_cache must have at most {_checks.MAX_HEAD_SIZE} channels together, "
             f"got {latent} + {rope}"
@@ -111,3 +114,4 @@ _OPERATOR = Operator(
     _check_values,
     _axes,
 ).overload
+_TRACED = _numbers.traced(_OPERATOR)

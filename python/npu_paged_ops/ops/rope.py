@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _limits, _values, _views
+from npu_paged_ops.ops import _arguments, _checks, _limits, _numbers, _values
 from npu_paged_ops.ops._arguments import Scale
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops._signatures import Axes
@@ -27,9 +27,9 @@ def rope(
     The tables are in the dtype of `x`, or float32. `out=x` works in place.
     """
     _arguments.tensors({"x": x, "positions": positions, "cos": cos, "sin": sin}, {"out": out})
-    written = _limits.new_output("x", x, x.shape) if out is None else _views.stand_in(out)
-    _ROPE(x, positions, cos, sin, written, _arguments.text("style", style))
-    return _views.write_back(out, written)
+    out = _limits.new_output("x", x, x.shape) if out is None else out
+    _ROPE(x, positions, cos, sin, out, _arguments.text("style", style))
+    return out
 
 
 def rope_and_store(
@@ -58,15 +58,12 @@ def rope_and_store(
          "slot_mapping": slot_mapping},
         {"value": value, "value_cache": value_cache},
     )  # fmt: skip
-    k_tensor, k_number = _arguments.scale("k_scale", k_scale)
-    v_tensor, v_number = _arguments.scale("v_scale", v_scale)
-    _views.pin_caches(key_cache, value_cache)
-    written = _views.stand_in(query)
-    _ROPE_AND_STORE(
-        written, key, value, positions, cos, sin, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, k_number,
+    k_tensor, k_number = _arguments.scale("k_scale", k_scale, key)
+    v_tensor, v_number = _arguments.scale("v_scale", v_scale, key)
+    (_TRACED if torch.compiler.is_compiling() else _ROPE_AND_STORE)(
+        query, key, value, positions, cos, sin, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, k_number,
         v_number, _arguments.text("style", style), _arguments.text("kv_layout", kv_layout),
     )  # fmt: skip
-    _views.write_back(query, written)
 
 
 class RopeCall(NamedTuple):
@@ -112,7 +109,7 @@ def _check_rotation(name: str, x: Tensor, call: RopeCall | RopeAndStoreCall) -> 
     _checks.data("cos", call.cos, "positions, R / 2")
     _checks.shape("sin", call.sin, call.cos.shape, "cos")
     _checks.data("sin", call.sin, "positions, R / 2")
-    if 2 * call.cos.shape[1] > x.shape[2]:
+    if _checks.surely(2 * call.cos.shape[1] > x.shape[2]):
         raise ValueError(
             f"cos and sin must have at most {x.shape[2] // 2} columns, half the head size of {name}, "
             f"got {call.cos.shape[1]}"
@@ -166,3 +163,4 @@ _ROPE_AND_STORE = Operator(
     _check_positions_and_slots,
     lambda call: Axes([["query", "key", "value", "positions", "slot_mapping"], ["cos", "sin"], CACHES]),
 ).overload
+_TRACED = _numbers.traced(_ROPE_AND_STORE)

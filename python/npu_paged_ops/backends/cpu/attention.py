@@ -3,6 +3,7 @@
 Sequences are computed one at a time, in chunks that depend on that sequence alone, so every call is batch invariant.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -101,7 +102,7 @@ def _attend_chunk(call: AttentionCall, rows: slice, shift: int, band: slice, see
     needs_lse = call.lse is not None or call.sinks is not None or call.bias is not None
     weights = torch.softmax(scores, -1, out=None if needs_lse else scores)  # a second buffer would not stay in cache
     parts = zip(weights.view(*grouped.shape[:2], -1).split(_MOST_TERMS, -1), v.split(_MOST_TERMS, 1), strict=True)
-    out = sum(w @ x for w, x in parts).mul_(call.value_factor)
+    out = functools.reduce(Tensor.add_, (w @ x for w, x in parts)).mul_(call.value_factor)
     if call.v_scale is not None:
         out *= _per_kv_head(call.v_scale, band)
     out = out.view(*q.shape[:2], -1)

@@ -65,9 +65,8 @@ def bind_context(device: int) -> None:
 class Launch:
     """A kernel, and the addresses that its parameters are read from at each launch."""
 
-    def __init__(
-        self, function: int, threads: int, shared_bytes: int, dependent: bool, parameters: Sequence[int]
-    ) -> None:
+    def __init__(self, binary: tuple[int, int, int], dependent: bool, parameters: Sequence[int]) -> None:
+        function, threads, shared_bytes = binary
         self.parameters = (ctypes.c_void_p * len(parameters))(*parameters)
         self._config = _Config(0, (1, 1), (threads, 1, 1), shared_bytes, None, _DEPENDENT, int(dependent))
         self._args = (ctypes.byref(self._config), ctypes.c_void_p(function), self.parameters, None)

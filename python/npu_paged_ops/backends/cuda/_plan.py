@@ -25,6 +25,7 @@ from npu_paged_ops.backends.cuda._triton import Pointer, record
 from npu_paged_ops.ops._signatures import Geometry, Runner, Schema
 
 _ELEMENT_TYPES = {
+    torch.float64: "fp64",
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
@@ -156,7 +157,7 @@ class Plan:
                 addresses, map_slots = _triton.parameters(signature, parameters, zero)
                 places = [(self._tensors[name], boxes) for name, boxes in kernel.maps]
                 maps = [(slot, i, starts[i], boxes) for slot, (i, boxes) in zip(map_slots, places, strict=True)]
-                self._steps.append(_Step(_driver.Launch(*binary, gpu.dependent_launch, addresses), maps))
+                self._steps.append(_Step(_driver.Launch(binary, gpu.dependent_launch, addresses), maps))
 
     def runner(self, schema: Schema, args: tuple[Any, ...], geometry: Geometry) -> Runner:
         work = self.work(schema.parse(*args))

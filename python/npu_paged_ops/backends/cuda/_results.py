@@ -20,10 +20,10 @@ def head_options(
     """The result's factor and, if there are sinks, the head's. Loaded early, they add no wait to a short kernel."""
     factor = tl.cast(n.value_factor, tl.float32)
     if t.v_scale is not None:
-        factor *= tl.load(at(t.v_scale, s.v_scale, head // C.group), exists, 0.0)
+        factor *= tl.load(at(t.v_scale, s.v_scale, head // C.group), exists, 0.0).to(tl.float32)
     options: tl.tuple = (factor,)
     if t.sinks is not None:
-        options += (tl.load(at(t.sinks, s.sinks, head), exists, 0.0),)
+        options += (tl.load(at(t.sinks, s.sinks, head), exists, 0.0).to(tl.float32),)
     return options
 
 

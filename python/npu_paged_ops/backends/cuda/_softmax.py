@@ -98,7 +98,7 @@ def _load_queries(t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, C: tl.const
         q += _load_parts(at2(t.q_rope, s.q_rope, rows.token, rows.head), rows.exists, C.rope)
     factor = tl.full([C.rows], n.score_factor, tl.float32)
     if t.k_scale is not None:
-        factor *= tl.load(at(t.k_scale, s.k_scale, rows.kv_head))
+        factor *= tl.load(at(t.k_scale, s.k_scale, rows.kv_head)).to(tl.float32)
 
     if t.key_cache.dtype.element_ty == tl.float8e4nv and t.query.dtype.element_ty == tl.bfloat16:
         # float8 widens to float16 in one instruction and to bfloat16 in three, so the queries go to float16 instead.
@@ -146,7 +146,7 @@ def _adjust(
     if C.capped:
         scores = _rounded_product(_tanh(scores * (1 / n.softcap)), n.softcap)
     if t.alibi_slopes is not None:
-        slopes = tl.load(at(t.alibi_slopes, s.alibi_slopes, rows.head), rows.exists, 0.0)
+        slopes = tl.load(at(t.alibi_slopes, s.alibi_slopes, rows.head), rows.exists, 0.0).to(tl.float32)
         scores -= slopes[:, None] * tl.abs(rows.position[:, None] - keys[None, :]).to(tl.float32)
     if t.bias is not None:
         bias = at2(t.bias, s.bias, rows.token, rows.head)[:, None] + keys[None, :]

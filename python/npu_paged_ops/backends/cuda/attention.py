@@ -97,7 +97,7 @@ def plan_attention(
     gpu.require_float8("key_cache", call.key_cache)
     gpu.require_float8("value_cache", call.value_cache)
     rope_cache = getattr(source, "rope_cache", None)
-    tensors = [getattr(source, field) for field in data.values() if field in source._fields]
+    tensors = [getattr(source, field) for field in data.values() if field and field in source._fields]
 
     def plan(kernels: list[Kernel], work: Callable[[dict[str, int]], Work]) -> Plan:
         made = (SlicedPlan if call.batch_invariant and call.cu_seqlens_q is None else Plan)(

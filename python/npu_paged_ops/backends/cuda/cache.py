@@ -221,7 +221,8 @@ def find_slots(t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, C: tl.con
 
 @triton.jit
 def row_scales(scale: tl.tensor, strides: tl.tuple, number: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return tl.full(head.shape, number, tl.float32) if scale is None else tl.load(at(scale, strides, head))
+    scales = tl.full(head.shape, number, tl.float32) if scale is None else tl.load(at(scale, strides, head))
+    return scales.to(tl.float32)
 
 
 @triton.jit
