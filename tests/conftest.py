@@ -5,10 +5,13 @@ A test is not generated for a backend that lacks a dtype among its parameters, o
 
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
 
+from npu_paged_ops.__main__ import main
+from npu_paged_ops.ops._operator import forget_signatures
 from npu_paged_ops.testing import SupportedDevices
 from tests.backend import BACKENDS
 
@@ -82,3 +85,17 @@ def backend(request):
 def _same_start(monkeypatch):
     torch.default_generator.manual_seed(0)
     monkeypatch.delenv("NPU_PAGED_OPS_CHECK", raising=False)
+
+
+@pytest.fixture
+def check(monkeypatch, capsys):
+    """`python -m npu_paged_ops check --device DEVICE`: its status and its report."""
+
+    def run(device):
+        monkeypatch.setattr(sys, "argv", ["npu_paged_ops", "check", "--device", device])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    yield run
+    forget_signatures()  # they may hold a backend's function that the test replaced

@@ -100,8 +100,8 @@ def mla_decode(q_nope, q_rope, latent_cache, rope_cache, block_table, context_le
 def merge_attention(out_a, lse_a, out_b, lse_b):
     lse = torch.logaddexp(lse_a.double(), lse_b.double())
     a, b = (
-        torch.where(part_lse[..., None] == -math.inf, 0.0, out.double() * torch.exp(part_lse - lse)[..., None])
-        for out, part_lse in ((out_a, lse_a), (out_b, lse_b))
+        torch.where(own[..., None] == -math.inf, 0.0, out.double() * torch.sigmoid(own.double() - other)[..., None])
+        for out, own, other in ((out_a, lse_a, lse_b), (out_b, lse_b, lse_a))
     )
     return Attention(a + b, lse, a.abs() + b.abs())
 

@@ -1,13 +1,10 @@
 """`python -m npu_paged_ops check`: it passes on sound backends, and names what is broken or missing."""
 
 import importlib
-import sys
 
 import pytest
 
-from npu_paged_ops.__main__ import main
 from npu_paged_ops.backends.ascend import _plugin
-from npu_paged_ops.ops._operator import forget_signatures
 from tests.atb.common import python
 from tests.backend import never, only
 from tests.calls import OPERATORS
@@ -26,19 +23,6 @@ FUNCTIONS = {  # a backend's function: its file, a tensor that it writes, and th
 
 def first_device(backend):
     return "cpu" if backend.device == "cpu" else f"{backend.device}:0"
-
-
-@pytest.fixture
-def check(monkeypatch, capsys):
-    def run(device):
-        monkeypatch.setattr(sys, "argv", ["npu_paged_ops", "check", "--device", device])
-        forget_signatures()  # they hold the backends' functions
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, "".join(capsys.readouterr())
-
-    yield run
-    forget_signatures()
 
 
 @pytest.fixture

@@ -1,9 +1,13 @@
 """What a server relies on: graph replay, no host sync and no late compilation."""
 
+import concurrent.futures
+import threading
+
 import pytest
 import torch
 
 import npu_paged_ops
+from npu_paged_ops.ops._operator import forget_signatures
 from tests.backend import BF16, F8, Mirror, only
 from tests.calls import OPERATORS, assert_right, snapshot, tensors_of, valid_call
 from tests.cases import D, attention_case, ints, nans
@@ -93,6 +97,13 @@ def test_no_host_sync(backend, operator):
     assert_right(operator, before, case, mirror.on_host(result))
 
 
+def forget_kernels():
+    from npu_paged_ops.backends.cuda import _triton
+
+    _triton._compile.cache_clear()
+    forget_signatures()
+
+
 def at_odd_offset(x):
     """An index tensor as a server slices it from a larger one."""
     larger = torch.zeros([size + 3 for size in x.shape], dtype=x.dtype)
@@ -100,10 +111,12 @@ def at_odd_offset(x):
 
 
 @only("cuda")
+@pytest.mark.parametrize("d", [48, D])  # a Hopper GPU takes its own kernels for the second
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_first_call_compiles_all_that_later_batches_need(backend, operator, monkeypatch):
+def test_first_call_compiles_all_that_later_batches_need(backend, operator, d, monkeypatch):
     import triton
 
+    forget_kernels()
     compilations, compile_kernel = [], triton.compile
 
     def counted(*args, **kwargs):
@@ -112,15 +125,14 @@ def test_first_call_compiles_all_that_later_batches_need(backend, operator, monk
 
     def serve(lengths, width, sliced=False):
         blocks = sum(-(-n // 16) for n in lengths) + 2
-        case = valid_call(operator, lengths, width=width, blocks=blocks, dtype=BF16, d=48)  # no other test's shape
+        case = valid_call(operator, lengths, width=width, blocks=blocks, dtype=BF16, d=d)
         if sliced:
             case.update({name: at_odd_offset(x) for name, x in tensors_of(case).items() if x.dtype == torch.int32})
         assert_right(operator, snapshot(case), case, getattr(backend, operator)(**case))
 
     monkeypatch.setattr(triton, "compile", counted)
     serve([21, 7], 2)
-    if operator == "mla_decode":
-        assert compilations, "the count misses compilations"
+    assert compilations, "the count misses compilations"
     compilations.clear()
     for batch in (1, 3, 16, 17):
         for width in (1, 16, 17):
@@ -131,5 +143,33 @@ def test_first_call_compiles_all_that_later_batches_need(backend, operator, monk
     serve([1] * 1100, 1)
     if operator == "paged_prefill":
         for lengths, query_lens in ([700], [700]), ([5000, 9], [1, 1]), ([5000, 300], [16, 300]):
-            backend.paged_prefill(**attention_case(lengths, query_lens, dtype=BF16, d=48))
+            backend.paged_prefill(**attention_case(lengths, query_lens, dtype=BF16, d=d))
     assert not compilations
+
+
+@only("cuda")
+def test_one_threads_compilation_holds_up_no_other(backend, monkeypatch):
+    import triton
+
+    compiling, others_done, compile_kernel = threading.Event(), threading.Event(), triton.compile
+
+    def held_up(*args, **kwargs):
+        if threading.current_thread() is not threading.main_thread():
+            compiling.set()
+            assert others_done.wait(120), "the other thread waited for this compilation"
+        return compile_kernel(*args, **kwargs)
+
+    def serve(operator, lengths):
+        case = valid_call(operator, lengths)
+        assert_right(operator, snapshot(case), case, getattr(backend, operator)(**case))
+
+    forget_kernels()
+    serve("paged_decode", [3, 9])
+    monkeypatch.setattr(triton, "compile", held_up)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(serve, "rope", [3, 9])
+        assert compiling.wait(120)
+        serve("paged_decode", [3, 9, 5])  # a new size
+        serve("merge_attention", [3, 9])  # and a compilation of its own
+        others_done.set()
+        slow.result()

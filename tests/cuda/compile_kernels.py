@@ -5,10 +5,13 @@ Prints a JSON line for each case. It is a program of its own because Triton eith
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import torch
+import triton
 
 import npu_paged_ops as ops
 from npu_paged_ops.backends.cuda import _gpu, _plan
@@ -86,6 +89,7 @@ CASES = {
         True, F16, 64, index=torch.int64, window=300, sinks=torch.ones(8), softcap=30.0, return_lse=True
     ),
     "mla": mla,
+    "mla of 128 heads": lambda: mla(heads=128),
     "mla of several queries": lambda: mla(dtype=F16, cu_seqlens_q=indices(3, dtype=torch.uint32), return_lse=True),
     "decode float8": lambda: attention(False, BF16, 128, cache=F8, k_scale=0.5, index=torch.int64),
     "store float8": lambda: elementwise(F8, k_scale=0.5, v_scale=torch.ones(2)),
@@ -97,7 +101,6 @@ SM_90_CASES = {  # each takes code or settings that no case above does
     "prefill 64": lambda: attention(True, BF16, 64),
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),
     "prefill invariant": lambda: attention(True, BF16, 128, batch_invariant=True),
-    "mla of 128 heads": lambda: mla(heads=128),
 }
 
 
@@ -123,6 +126,44 @@ def barrier_spread(kernel):
     return max((kernel.metadata.shared - (int(found[1]) if found else 0) for found in sums), default=0)
 
 
+def arrivals(ptx):
+    """For each thread that arrives at an mbarrier for its warps, whether they met after their last product or store."""
+    met, found = True, []
+    pattern = r"bar\.sync\s+\d+, 128|bar\.warp\.sync|wgmma\.wait_group|st\.shared|stmatrix|\smbarrier\.arrive"
+    for instruction in re.findall(pattern, ptx):
+        if "arrive" in instruction:
+            found.append(met)
+        else:
+            met = instruction.startswith("bar")
+    return found
+
+
+def touches_memory_early(ptx):
+    """Whether global memory is used before the wait for the kernels launched earlier."""
+    return bool(re.search(r"\s(ld|st|atom|red|cp\.async)\S*\.global", ptx.partition("griddepcontrol.wait")[0]))
+
+
+def dump(kernel, what):
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        env = {"NVDISASM_PATH": tools.nvdisasm.path.rpartition("/")[0]}
+        return subprocess.check_output([tools.cuobjdump.path, what, file.name], env=env, text=True)
+
+
+def describe_gluon(kernel):
+    from npu_paged_ops.backends.cuda.hopper._compat import PTXAS_13
+
+    sass = dump(kernel, "-sass")
+    return {
+        "barrier_spread": barrier_spread(kernel),
+        "arrivals": arrivals(kernel.asm["ptx"]),
+        "written_for_its_assembler": PTXAS_13.value == (b"release 13." in kernel.asm["cubin"]),
+        "products_a_wait": sass.count("HGMMA") / sass.count("WARPGROUP.DEPBAR"),
+    }
+
+
 def main():
     gpu = GPUS[int(sys.argv[1])]
     for name, case in (CASES | SM_90_CASES if gpu.capability == 90 else CASES).items():
@@ -136,12 +177,17 @@ def main():
             "case": name,
             "kernels": [kernel.name for kernel in kernels],
             "spare_shared_bytes": gpu.shared_bytes - max(kernel.metadata.shared for kernel in kernels),
-            "barrier_spread": max(map(barrier_spread, kernels)),
+            "tensor_columns": max(kernel.metadata.tmem_size or 0 for kernel in kernels),
+            "spilled_bytes": max(int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1]) for kernel in kernels),
+            "early": [kernel.name for kernel in kernels if touches_memory_early(kernel.asm["ptx"])],
             "tensor_cores": "mma" in ptx,
             "hinted": "L2::cache_hint" in ptx,
             "tf32": "tf32" in ptx,
             "wide_loads": bool(re.search(r"cp\.async\.cg|cp\.async\.bulk|ld\.global\.v4", ptx)),
         }
+        for kernel in kernels:
+            if kernel.name in ("prefill", "mla"):
+                report |= describe_gluon(kernel)
         print(json.dumps(report), flush=True)
 
 

@@ -1,4 +1,4 @@
-"""The kernels compile for each GPU generation, within its shared memory. No GPU is needed."""
+"""The kernels compile for each GPU generation, into code with the properties that they need. No GPU is needed."""
 
 import json
 import os
@@ -12,10 +12,12 @@ triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.compiler
 
 ROOT = Path(__file__).parents[2]
+HOPPER_CASES = [
+    "prefill", "prefill options", "prefill 64", "prefill 256 capped", "mla of several queries", "mla of 128 heads",
+]  # fmt: skip
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
-def test_kernels_compile(capability):
+def compiled(capability):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["PYTHONPATH"] = os.pathsep.join([str(ROOT / "python"), env.get("PYTHONPATH", "")])
     command = [sys.executable, "-m", "tests.cuda.compile_kernels", str(capability)]
@@ -23,25 +25,40 @@ def test_kernels_compile(capability):
     assert run.returncode == 0, run.stderr
     reports = {report["case"]: report for report in map(json.loads, run.stdout.splitlines())}
 
-    if capability == 80:
+    if capability < 89:
         for case in ("decode float8", "store float8"):
             assert reports.pop(case)["refused"] == (
-                "key_cache is float8_e4m3fn, which takes a GPU of sm_89 or later to convert, got sm_80"
+                f"key_cache is float8_e4m3fn, which takes a GPU of sm_89 or later to convert, got sm_{capability}"
             )
-    assert {"decode float32 576", "prefill float32 576", "copy float8"} <= reports.keys()
-    hopper = capability == 90 and triton.__version__.startswith(("3.6.", "3.9."))
-    assert reports["decode"]["hinted"] == reports["mla of several queries"]["hinted"] == hopper
-    tuned = ["prefill", "prefill options", "mla of several queries"]
-    if capability == 90:
-        tuned += ["prefill 64", "prefill 256 capped", "mla of 128 heads"]
-        assert reports["prefill invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
-    for case in tuned:
-        assert (case.split()[0] if hopper else "attend_tiles") in reports[case]["kernels"]
-        # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
-        assert not hopper or 0 < reports[case]["barrier_spread"] < 1024, case
+    assert {"decode float32 576", "prefill float32 576", "copy float8", "mla of 128 heads"} <= reports.keys()
     for case, report in reports.items():
         assert report["spare_shared_bytes"] >= 0, case
+        assert report["tensor_columns"] <= (512 if capability == 100 else 0), case
+        assert "float32" in case or report["spilled_bytes"] <= 400, case
+        assert capability < 90 or not report["early"], case
         assert report["wide_loads"], case
         assert not report["tf32"], case
         if case.startswith(("decode", "prefill", "mla")) and "float32" not in case:
             assert report["tensor_cores"], case
+    return reports
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
+def test_portable_kernels(capability):
+    for case, report in compiled(capability).items():
+        assert not report["hinted"] and not {"prefill", "mla"} & set(report["kernels"]), case
+
+
+def test_hopper_kernels():
+    reports = compiled(90)
+    assert reports["decode"]["hinted"] and reports["mla of several queries"]["hinted"]
+    assert reports["prefill invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
+    for case in HOPPER_CASES:
+        report = reports[case]
+        assert case.split()[0] in report["kernels"], case
+        # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
+        assert 0 < report["barrier_spread"] < 1024, case
+        assert len(report["arrivals"]) > 10 and all(report["arrivals"]), case
+        assert report["written_for_its_assembler"], case
+        assert report["products_a_wait"] > 3, case  # an assembler that gives up on overlapping them waits for each
+        assert report["spilled_bytes"] <= 128, case

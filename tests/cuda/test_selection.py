@@ -1,5 +1,6 @@
 """Which kernel serves a call."""
 
+import re
 import warnings
 
 import pytest
@@ -54,3 +55,15 @@ def test_a_hopper_gpu_warns_once_of_a_triton_that_it_does_not_know(backend, laun
     _triton._compile.cache_clear()
     assert "attend_tiles" in launched and "prefill" not in launched
     assert ["Triton 3.6 to 3.9, not 99.0" in str(warning.message) for warning in caught] == [True] * expects_hopper
+
+
+def test_check_names_each_kernel_and_why_not_a_faster_one(backend, expects_hopper, check):
+    cases = re.findall(r" ok\n +served by (.*)\n(?: +the faster Hopper kernel needs (.*))?", check("cuda:0")[1])
+    assert len(cases) == 9
+    decode, prefill, alibi, mla = cases[4:8]
+    assert decode == ("attend_shares, join_shares", "")
+    if expects_hopper:
+        assert (prefill, mla) == (("list_work, prefill, join_work", ""), ("list_work, mla, join_work", ""))
+        assert alibi == ("attend_tiles, join_tiles", "no alibi_slopes")
+    else:
+        assert prefill[0] == "attend_tiles, join_tiles" and all(why for _, why in (prefill, alibi, mla))

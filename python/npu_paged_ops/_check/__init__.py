@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import io
+import logging
 import textwrap
 import traceback
 
@@ -11,6 +13,7 @@ from npu_paged_ops._check import _system
 from npu_paged_ops._check._case import Case, mismatches
 from npu_paged_ops._check._known import known_cases
 from npu_paged_ops._check._served import served_cases
+from npu_paged_ops.ops._operator import forget_signatures
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +53,18 @@ def _table(title: str, rows: dict[str, str]) -> None:
 def _passes(case: Case, device: str) -> bool:
     # Shown first, so that the last line names the case if a kernel hangs or ends the process.
     print(f"  {case.operator.__name__:18} {case.label:58} ", end="", flush=True)
+    logger, handler = logging.getLogger("npu_paged_ops"), logging.StreamHandler(log := io.StringIO())
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    forget_signatures()  # a backend names its kernels when it chooses them
     try:
         with torch.no_grad():
             faults = mismatches(case, device)
     except Exception as error:
         faults = ["".join(traceback.format_exception(error, limit=-2)).rstrip()]
-    print("FAILED" if faults else "ok", *(textwrap.indent(fault, " " * 6) for fault in faults), sep="\n", flush=True)
+    logger.removeHandler(handler)
+    logger.setLevel(level)
+    notes = (textwrap.indent(note, " " * 6) for note in (*log.getvalue().splitlines(), *faults))
+    print("FAILED" if faults else "ok", *notes, sep="\n", flush=True)
     return not faults

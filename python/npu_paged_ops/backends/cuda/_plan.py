@@ -12,6 +12,7 @@ import array
 import ctypes
 import functools
 import itertools
+import logging
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,8 @@ from torch import Tensor
 from npu_paged_ops.backends.cuda import _driver, _gpu, _triton
 from npu_paged_ops.backends.cuda._triton import Pointer, record
 from npu_paged_ops.ops._signatures import Geometry, Runner, Schema
+
+LOG = logging.getLogger("npu_paged_ops")
 
 _ELEMENT_TYPES = {
     torch.float64: "fp64",
@@ -106,8 +109,6 @@ class Plan:
     caller's layout, and neither may hold on to a tensor.
     """
 
-    why_not_hopper: str | None = None  # for attention: what the Hopper kernel needs, and these calls lack
-
     def __init__(
         self, call: Any, data: Mapping[str, str | None], others: Mapping[str, str | None], kernels: Sequence[Kernel],
         work: Callable[[Any], Work], floats: Callable[[Any], dict[str, float]] = lambda call: {},
@@ -158,6 +159,7 @@ class Plan:
                 places = [(self._tensors[name], boxes) for name, boxes in kernel.maps]
                 maps = [(slot, i, starts[i], boxes) for slot, (i, boxes) in zip(map_slots, places, strict=True)]
                 self._steps.append(_Step(_driver.Launch(binary, gpu.dependent_launch, addresses), maps))
+        LOG.info("served by %s", ", ".join(kernel.function.__name__ for kernel in kernels) or "no kernel")
 
     def runner(self, schema: Schema, args: tuple[Any, ...], geometry: Geometry) -> Runner:
         work = self.work(schema.parse(*args))

@@ -12,7 +12,7 @@ from npu_paged_ops.backends.cuda._by_shares import NOTE, attend_shares, join_sha
 from npu_paged_ops.backends.cuda._by_tiles import attend_tiles, join_tiles
 from npu_paged_ops.backends.cuda._gpu import Gpu, describe
 from npu_paged_ops.backends.cuda._path import LEAST_FACTOR, why_not_hopper
-from npu_paged_ops.backends.cuda._plan import Kernel, Plan, Work, is_aligned, same_names
+from npu_paged_ops.backends.cuda._plan import LOG, Kernel, Plan, Work, is_aligned, same_names
 from npu_paged_ops.backends.cuda._settings import Settings, cdiv, power_of_2_above, power_of_2_below
 from npu_paged_ops.backends.cuda._slices import SlicedPlan
 from npu_paged_ops.backends.cuda._triton import KernelTooLarge
@@ -104,7 +104,8 @@ def plan_attention(
             source, data, others, kernels,
             lambda source: work(_integers(attention_of(source), page)), lambda source: _floats(attention_of(source)),
         )  # fmt: skip
-        made.why_not_hopper = lacking
+        if lacking and (call.cu_seqlens_q is not None or (rope_cache is not None and call.query.shape[1] > 32)):
+            LOG.info("the faster Hopper kernel needs %s", lacking)
         return made
 
     if (lacking := why_not_hopper(call, rope_cache, tensors, gpu)) is None:
