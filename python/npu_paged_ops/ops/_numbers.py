@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from npu_paged_ops.ops import _autograd, _compile
-
-_LIBRARY = torch.library.Library("npu_paged_ops", "FRAGMENT")
+from npu_paged_ops.ops._compile.views import define_twin
 
 
 def read(name: str, x: Tensor) -> Any:
@@ -24,25 +23,22 @@ def traced(operator: Any) -> Callable[..., None]:
     """The operator, for a call that is being traced, whose numbers may be tensors."""
     arguments = operator._schema.arguments
     names = [argument.name.removesuffix("_number") for argument in arguments]
-    first_option = max(i for i, argument in enumerate(arguments) if "Tensor" in str(argument.type)) + 1
-    name = operator.__name__.replace(".", "_") + "_reading"
-    parameters = str(operator._schema).partition("(")[2]
-    _LIBRARY.define(f"{name}(Tensor[] numbers, int[] places, {parameters}", tags=torch.Tag.cudagraph_unsafe)
-    twin = getattr(torch.ops.npu_paged_ops, name).default
+    options = [i for i, x in enumerate(arguments) if not x.type.isSubtypeOf(torch.OptionalType.ofTensor())]
 
     def run(numbers: list[Tensor], places: list[int], *args: Any) -> None:
         values = {place: read(names[place], x) for place, x in zip(places, numbers, strict=True)}
         operator(*[values.get(i, x) for i, x in enumerate(args)])
 
     def call(*args: Any) -> None:
-        places = [i for i in range(first_option, len(args)) if isinstance(args[i], Tensor)]
+        places = [i for i in options if isinstance(args[i], Tensor)]
         if places:  # 1 stands in for each, as every check takes it
             twin([args[i] for i in places], places, *[1 if i in places else x for i, x in enumerate(args)])
         else:
             operator(*args)
 
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(twin, lambda numbers, places, *args: operator(*args), lib=_LIBRARY)
+    twin = define_twin(
+        operator, "_reading", "Tensor[] numbers, int[] places", run, lambda numbers, places, *args: operator(*args),
+        torch.Tag.cudagraph_unsafe,
+    )  # fmt: skip
     _compile.register(twin)
     return call

@@ -27,7 +27,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicC
 from npu_paged_ops.ops._compile.guard import Guard, groups, name_of, overlapping, place
 
 
-def note_written(tensors: Sequence[Tensor]) -> None:
+def note_written(tensors: Sequence[Tensor], schema: str) -> None:
     """Takes the fake tensors that an operator writes. Does nothing unless Dynamo is tracing for a compiler."""
     tracer = getattr(tls, "current_tx", None)
     if tracer is None or tracer.output.export or tracer.output.should_exit:
@@ -37,6 +37,7 @@ def note_written(tensors: Sequence[Tensor]) -> None:
         tracer.output.add_graph_finalizer(finalizer := _Finalizer(tracer.output, tracer.one_graph))
     finalizer.written.update(x.untyped_storage() for x in tensors)
     finalizer.dtypes.update(x.dtype for x in tensors)
+    finalizer.schemas.add(schema)
 
 
 class _Input(NamedTuple):
@@ -56,6 +57,7 @@ class _Finalizer:
         self._output, self._fullgraph = output, fullgraph
         self.written: set[UntypedStorage] = set()
         self.dtypes: set[torch.dtype] = set()
+        self.schemas: set[str] = set()  # that compiled code calls. A disk cache outlives a release that changes them
 
     def __call__(self, graph: GraphModule) -> None:
         nodes = [node for node in graph.graph.nodes if node.op in ("placeholder", "get_attr")]
@@ -88,7 +90,8 @@ class _Finalizer:
         guard = Guard([name_of(x.source) for x in inputs], set(apart) - shared, groups(tensors) * merging, places)
         if apart:
             guard.install(self._output, inputs[0].source, self._fullgraph)
-        vars(graph)["npu_paged_ops_inputs"] = repr((free, guard.groups, places))  # an attribute is part of the key
+        key = free, guard.groups, places, sorted(self.schemas)
+        vars(graph)["npu_paged_ops_inputs"] = repr(key)  # an attribute is part of the disk cache's key
 
         for i in free:
             offset = int(tensors[i].storage_offset()) if storages[i] in exposed or _is_unchecked(tensors[i]) else 0

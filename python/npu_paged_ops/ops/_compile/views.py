@@ -5,15 +5,29 @@ of a pool, and Inductor takes a symbolic offset for 0. So the graph gets a twin 
 bases and finds each view from where its base then lies.
 """
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _LIBRARY = torch.library.Library("npu_paged_ops", "FRAGMENT")
-_WRITTEN_PARAMETER = re.compile(r"Tensor\(\w!\)\?? (\w+)(=None)?")
+
+
+def define_twin(
+    operator: Any, suffix: str, leading: str, run: Callable[..., None], fake: Callable[..., None], tag: torch.Tag
+) -> Any:
+    """An operator that takes the `leading` parameters, and then those of `operator` that they do not name."""
+    name = operator.__name__.replace(".", "_").strip("_") + suffix
+    parameters = torch._C.parse_schema(f"{name}({leading}) -> ()").arguments
+    parameters += [x for x in operator._schema.arguments if all(x.name != other.name for other in parameters)]
+    tags = list({tag, *{torch.Tag.cudagraph_unsafe}.intersection(operator.tags)})
+    _LIBRARY.define(str(torch.FunctionSchema(name, "", parameters, [], False, False)), tags=tags)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    twin = getattr(torch.ops.npu_paged_ops, name).default
+    torch.library.register_fake(twin, fake, lib=_LIBRARY)
+    return twin
 
 
 class OnBases:
@@ -21,14 +35,11 @@ class OnBases:
 
     def __init__(self, operator: Any, written: Sequence[str]) -> None:
         self._operator, self._written = operator, written
-        name = operator.__name__.replace(".", "_").strip("_") + "_on_bases"
-        rest = _WRITTEN_PARAMETER.sub(r"SymInt[]? \1, ScalarType? \1_dtype", str(operator._schema).partition("(")[2])
-        tags = [torch.Tag.needs_exact_strides, *{torch.Tag.cudagraph_unsafe}.intersection(operator.tags)]
-        _LIBRARY.define(f"{name}(Tensor(a!)[] bases, {rest}", tags=tags)
-        self._twin = getattr(torch.ops.npu_paged_ops, name).default
-        self._names = [argument.name for argument in self._twin._schema.arguments[1:]]
-        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(self._twin, lambda *args, **kwargs: None, lib=_LIBRARY)
+        leading = "Tensor(a!)[] bases" + "".join(f", SymInt[]? {name}, ScalarType? {name}_dtype" for name in written)
+        self.twin = define_twin(
+            operator, "_on_bases", leading, self._run, lambda *args, **kwargs: None, torch.Tag.needs_exact_strides
+        )
+        self._names = [argument.name for argument in self.twin._schema.arguments[1:]]
 
     def choose(self, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The operator to trace, and its arguments by name. The tensors are those of PyTorch's functionalization."""
@@ -46,7 +57,7 @@ class OnBases:
             distance = x.storage_offset() * x.itemsize - base.storage_offset() * base.itemsize
             places[name] = [list(bases).index(id(base)), _from_sizes(distance), *x.shape, *x.stride()]
             places[f"{name}_dtype"] = x.dtype
-        return self._twin, {**arguments, **places, "bases": list(bases.values())}
+        return self.twin, {**arguments, **places, "bases": list(bases.values())}
 
     def _run(self, bases: list[Tensor], *args: Any, **kwargs: Any) -> None:
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
