@@ -36,7 +36,7 @@ def describe_machine(device: str) -> dict[str, Any]:
 @contextlib.contextmanager
 def _portable_kernels() -> Iterator[None]:
     forget_signatures()
-    with mock.patch("npu_paged_ops.backends.cuda.attention.why_not_hopper", return_value="another row"):
+    with mock.patch("npu_paged_ops.backends.cuda.attention.select.why_not_hopper", return_value="another row"):
         yield
     forget_signatures()
 

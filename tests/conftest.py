@@ -30,9 +30,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--portable"):
-        from npu_paged_ops.backends.cuda import attention
+        from npu_paged_ops.backends.cuda.attention import select
 
-        attention.why_not_hopper = lambda *args: "a run without --portable"
+        select.why_not_hopper = lambda *args: "a run without --portable"
     for line in (
         "reference: runs the reference backend on CPU tensors",
         "interpreter: runs the Triton kernels on CPU tensors, in Triton's interpreter",

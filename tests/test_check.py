@@ -9,15 +9,15 @@ from tests.atb.common import python
 from tests.backend import never, only
 from tests.calls import OPERATORS
 
-PACKAGES = {"cpu": "cpu", "cuda": "cuda", "npu": "ascend"}
-FUNCTIONS = {  # a backend's function: its file, a tensor that it writes, and the public operators that it serves
-    "paged_cache_load": ("cache", "value", ["paged_cache_load"]),
-    "paged_cache_store": ("cache", "value_cache", ["paged_cache_store"]),
-    "paged_attention": ("attention", "out", ["paged_decode", "paged_prefill"]),
-    "mla_decode": ("mla", "lse", ["mla_decode"]),
-    "merge_attention": ("merge", "out", ["merge_attention"]),
-    "rope": ("rope", "out", ["rope"]),
-    "rope_and_store": ("rope", "key", ["rope_and_store"]),  # an input, which it must leave alone
+PACKAGES = {"cpu": "reference", "cuda": "cuda", "npu": "ascend"}
+FUNCTIONS = {  # a backend's function: a tensor that it writes, and the public operators that it serves
+    "paged_cache_load": ("value", ["paged_cache_load"]),
+    "paged_cache_store": ("value_cache", ["paged_cache_store"]),
+    "paged_attention": ("out", ["paged_decode", "paged_prefill"]),
+    "mla_decode": ("lse", ["mla_decode"]),
+    "merge_attention": ("out", ["merge_attention"]),
+    "rope": ("out", ["rope"]),
+    "rope_and_store": ("key", ["rope_and_store"]),  # an input, which it must leave alone
 }
 
 
@@ -27,15 +27,18 @@ def first_device(backend):
 
 @pytest.fixture
 def plant(monkeypatch, backend):
-    package = f"npu_paged_ops.backends.{PACKAGES[backend.device]}"
-    modules = {name: importlib.import_module(f"{package}.{file}") for name, (file, *_) in FUNCTIONS.items()}
-    return lambda name, spoil: monkeypatch.setattr(modules[name], name, spoil(getattr(modules[name], name)))
+    kernels = importlib.import_module(f"npu_paged_ops.backends.{PACKAGES[backend.device]}").BACKEND.kernels
+
+    def replace(name, spoil):
+        monkeypatch.setitem(kernels, name, kernels[name]._replace(function=spoil(name, kernels[name].function)))
+
+    return replace
 
 
-def one_wrong_element(function):
+def one_wrong_element(name, function):
     def spoiled(call):
         function(call)
-        written = getattr(call, FUNCTIONS[function.__name__][1])
+        written = getattr(call, FUNCTIONS[name][0])
         host = written.to("cpu", copy=True)
         host.view(-1)[0] += 0.03
         written.copy_(host)
@@ -60,7 +63,7 @@ def test_every_operator_passes(backend, check):
 def test_a_wrong_element_fails_its_operator_alone(backend, check, plant, function):
     plant(function, one_wrong_element)
     status, report = check("cpu")
-    _, written, operators = FUNCTIONS[function]
+    written, operators = FUNCTIONS[function]
     assert status == 1
     assert f"FAILED: {', '.join(f'{name} on cpu' for name in operators)}\n" in report
     assert f"      {written}[0, 0" in report
@@ -79,10 +82,10 @@ def test_a_device_is_held_to_the_reference_in_every_operator(backend, check, pla
 
 @never("interpreter")
 def test_it_goes_on_after_an_exception(backend, check, plant):
-    def broken(call):
+    def broken(*args):
         raise RuntimeError("planted")
 
-    plant("paged_attention", lambda function: broken)
+    plant("paged_attention", lambda name, function: broken)
     device = first_device(backend)
     status, report = check(device)
     assert status == 1

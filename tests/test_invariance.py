@@ -78,7 +78,7 @@ def test_bits_do_not_depend_on_the_batch(backend, several, build, dtype, setting
 @only("interpreter", "cuda")
 @pytest.mark.parametrize("mla", [False, True], ids=["attention", "mla"])
 def test_a_batch_that_is_served_in_slices_keeps_its_bits(backend, monkeypatch, mla):
-    from npu_paged_ops.backends.cuda import _plan, _slices
+    from npu_paged_ops.backends.cuda.runtime import launch
 
     lengths = [40, 530, 0, 7, 20]
     if mla:
@@ -88,9 +88,11 @@ def test_a_batch_that_is_served_in_slices_keeps_its_bits(backend, monkeypatch, m
         case["value_block_table"] = case["block_table"].clone()
     whole = check_attention(backend, case)
 
-    sizes, run = [], _plan.Plan.run
-    monkeypatch.setattr(_plan.Plan, "run", lambda *args: sizes.append(args[1].work.integers["batch"]) or run(*args))
-    monkeypatch.setattr(_slices, "MAX_SCRATCH_FLOATS", 5 * whole[0][0].numel())  # two pieces of two sequences
+    sizes, run = [], launch.Launcher.run
+    monkeypatch.setattr(
+        launch.Launcher, "run", lambda *args: sizes.append(args[1].work.integers["batch"]) or run(*args)
+    )
+    monkeypatch.setattr(launch, "MAX_SCRATCH_FLOATS", 5 * whole[0][0].numel())  # two pieces of two sequences
     forget_signatures()
     assert_same_rows(attend(backend, case), whole)
     forget_signatures()

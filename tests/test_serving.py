@@ -98,9 +98,9 @@ def test_no_host_sync(backend, operator):
 
 
 def forget_kernels():
-    from npu_paged_ops.backends.cuda import _triton
+    from npu_paged_ops.backends.cuda.runtime import compiler
 
-    _triton._compile.cache_clear()
+    compiler._compile.cache_clear()
     forget_signatures()
 
 

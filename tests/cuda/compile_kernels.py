@@ -14,19 +14,20 @@ import torch
 import triton
 
 import npu_paged_ops as ops
-from npu_paged_ops.backends.cuda import _gpu, _plan
+from npu_paged_ops.backends.cuda.runtime import launch
+from npu_paged_ops.backends.cuda.runtime.gpu import Gpu
 from npu_paged_ops.ops._operator import forget_signatures
 
 F32, F16, BF16, F8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
 GPUS = {
     gpu.capability: gpu
     for gpu in (
-        _gpu.Gpu(80, 108, 163 << 10),  # A100
-        _gpu.Gpu(86, 84, 99 << 10),  # A40
-        _gpu.Gpu(89, 128, 99 << 10),  # RTX 4090
-        _gpu.Gpu(90, 132, 227 << 10),  # H100
-        _gpu.Gpu(100, 148, 227 << 10),  # B200
-        _gpu.Gpu(120, 170, 99 << 10),  # RTX 5090
+        Gpu(80, 108, 163 << 10),  # A100
+        Gpu(86, 84, 99 << 10),  # A40
+        Gpu(89, 128, 99 << 10),  # RTX 4090
+        Gpu(90, 132, 227 << 10),  # H100
+        Gpu(100, 148, 227 << 10),  # B200
+        Gpu(120, 170, 99 << 10),  # RTX 5090
     )
 }
 
@@ -109,8 +110,8 @@ def compile_case(case, gpu):
     kernels = []
     forget_signatures()
     with (
-        mock.patch.object(_gpu, "describe", lambda device: gpu),
-        mock.patch.object(_plan.Plan, "run", lambda plan, *args: kernels.extend(plan.compiled)),
+        mock.patch.object(launch.gpu, "describe", lambda device: gpu),
+        mock.patch.object(launch.Launcher, "run", lambda launcher, *args: kernels.extend(launcher.plan.compiled)),
         ops.use_backend("triton"),
     ):
         case()
@@ -153,7 +154,7 @@ def dump(kernel, what):
 
 
 def describe_gluon(kernel):
-    from npu_paged_ops.backends.cuda.hopper._compat import PTXAS_13
+    from npu_paged_ops.backends.cuda.runtime.gluon import PTXAS_13
 
     sass = dump(kernel, "-sass")
     return {

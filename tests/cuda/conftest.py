@@ -16,13 +16,14 @@ def launched(monkeypatch):
     """The names of the kernels that the test's calls launch."""
     names = set()
     if torch.cuda.is_available():
-        from npu_paged_ops.backends.cuda._plan import Plan
+        from npu_paged_ops.backends.cuda.runtime.launch import Launcher
 
-        def run(plan, sized, *args, real=Plan.run):
-            names.update(x.name for x, programs in zip(plan.compiled, sized.work.programs, strict=True) if programs)
-            real(plan, sized, *args)
+        def run(launcher, sized, *args, real=Launcher.run):
+            launches = zip(launcher.plan.compiled, sized.work.programs, strict=True)
+            names.update(kernel.name for kernel, programs in launches if programs)
+            real(launcher, sized, *args)
 
-        monkeypatch.setattr(Plan, "run", run)
+        monkeypatch.setattr(Launcher, "run", run)
     forget_signatures()
     yield names
     forget_signatures()

@@ -14,16 +14,16 @@ pytestmark = only("cuda")
 
 @pytest.fixture
 def unknown_release(backend, monkeypatch):
-    from npu_paged_ops.backends.cuda import _driver, _triton
+    from npu_paged_ops.backends.cuda.runtime import compiler, driver
     from npu_paged_ops.ops._operator import forget_signatures
 
-    monkeypatch.setattr(_triton, "RELEASE", "99.0")
-    monkeypatch.delattr(_driver, "Launch")
-    _triton.load.cache_clear()
+    monkeypatch.setattr(compiler, "RELEASE", "99.0")
+    monkeypatch.delattr(driver, "Launch")
+    compiler.load.cache_clear()
     forget_signatures()
     yield
-    _triton.load.cache_clear()
-    _triton._compile.cache_clear()
+    compiler.load.cache_clear()
+    compiler._compile.cache_clear()
     forget_signatures()
 
 

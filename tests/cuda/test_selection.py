@@ -41,18 +41,19 @@ def test_which_kernel_a_call_takes(backend, launched, expects_hopper, build, on_
 
 
 def test_a_hopper_gpu_warns_once_of_a_triton_that_it_does_not_know(backend, launched, expects_hopper, monkeypatch):
-    from npu_paged_ops.backends.cuda import _path, _triton
+    from npu_paged_ops.backends.cuda.attention import select
+    from npu_paged_ops.backends.cuda.runtime import compiler
 
-    monkeypatch.setattr(_triton, "RELEASE", "99.0")
-    _path._warn_once.cache_clear()
+    monkeypatch.setattr(compiler, "RELEASE", "99.0")
+    select._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         check_attention(backend, prefill_case(d=80))  # which no Hopper kernel would have served
         assert not caught
         for dtype in (F16, BF16):
             check_attention(backend, prefill_case(dtype=dtype))
-    _triton.load.cache_clear()
-    _triton._compile.cache_clear()
+    compiler.load.cache_clear()
+    compiler._compile.cache_clear()
     assert "attend_tiles" in launched and "prefill" not in launched
     assert ["Triton 3.6 to 3.9, not 99.0" in str(warning.message) for warning in caught] == [True] * expects_hopper
 
@@ -64,6 +65,6 @@ def test_check_names_each_kernel_and_why_not_a_faster_one(backend, expects_hoppe
     assert decode == ("attend_shares, join_shares", "")
     if expects_hopper:
         assert (prefill, mla) == (("list_work, prefill, join_work", ""), ("list_work, mla, join_work", ""))
-        assert alibi == ("attend_tiles, join_tiles", "no alibi_slopes")
+        assert alibi == ("attend_tiles, join_tiles", "a call without alibi_slopes")
     else:
         assert prefill[0] == "attend_tiles, join_tiles" and all(why for _, why in (prefill, alibi, mla))

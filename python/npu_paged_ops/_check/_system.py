@@ -94,9 +94,9 @@ def _gpus() -> list[Device]:
 
 
 def _load_triton(name: str) -> None:
-    from npu_paged_ops.backends.cuda import _gpu
+    from npu_paged_ops.backends.cuda.runtime import gpu
 
-    _gpu.describe(torch.device(name))
+    gpu.describe(torch.device(name))
 
 
 def _npus() -> list[Device]:

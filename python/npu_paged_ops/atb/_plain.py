@@ -52,7 +52,7 @@ npu_rope = rope
 def _attention(*args: Any, **kwargs: Any) -> None:
     """Calls the private operator, because the public functions allocate their own LSE."""
     arguments = {**_DEFAULTS, **dict(zip(AttentionCall._fields, args, strict=False)), **kwargs}
-    torch.ops.npu_paged_ops.paged_attention(*AttentionCall(**_with_device_lengths(arguments)))
+    torch.ops.npu_paged_ops.paged_attention(*AttentionCall(**_with_device_lengths(arguments))[:-2])
 
 
 def _check_attention(**arguments: Any) -> None:

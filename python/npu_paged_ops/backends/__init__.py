@@ -1,17 +1,23 @@
-"""Private. Which backend serves a call. Each is a package here, imported at its first use."""
+"""Private. Which backend serves a call. Each is a package here with a record, `BACKEND`, imported at its first use."""
 
 import contextlib
-import threading
-from collections.abc import Iterator
+import importlib
+from collections.abc import Callable, Iterator
 
-_PACKAGE_BY_NAME = {"reference": "cpu", "triton": "cuda"}
-
-
-class _Choice(threading.local):
-    package: str | None = None  # None leaves the choice to the tensors' device
+from npu_paged_ops.ops import attention, cache, merge, mla, rope  # noqa: F401  (they define the operators)
+from npu_paged_ops.ops._backend import Backend, choice
+from npu_paged_ops.ops._operator import OPERATORS
 
 
-_choice = _Choice()
+def _loader(package: str) -> Callable[[], Backend]:
+    return lambda: importlib.import_module(f"{__name__}.{package}").BACKEND
+
+
+BY_DISPATCH_KEY = {"CPU": _loader("reference"), "CUDA": _loader("cuda"), "PrivateUse1": _loader("ascend")}
+_BY_NAME = {"reference": BY_DISPATCH_KEY["CPU"], "triton": BY_DISPATCH_KEY["CUDA"]}
+
+for _operator in OPERATORS:
+    _operator.serve(BY_DISPATCH_KEY)
 
 
 @contextlib.contextmanager
@@ -20,10 +26,10 @@ def use_backend(name: str) -> Iterator[None]:
 
     "reference" takes CPU or CUDA tensors. "triton" takes CUDA tensors, and CPU tensors under TRITON_INTERPRET=1.
     """
-    if not isinstance(name, str) or name not in _PACKAGE_BY_NAME:
+    if not isinstance(name, str) or name not in _BY_NAME:
         raise ValueError(f"name of the backend must be 'reference' or 'triton', got {name!r}")
-    outer, _choice.package = _choice.package, _PACKAGE_BY_NAME[name]
+    outer, choice.load = choice.load, _BY_NAME[name]
     try:
         yield
     finally:
-        _choice.package = outer
+        choice.load = outer

@@ -1,19 +1,18 @@
 """Registers a `torch.ops.npu_paged_ops` operator, and carries its calls through the checks to a backend."""
 
 import functools
-import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
-from npu_paged_ops.backends import _choice
 from npu_paged_ops.ops import _autograd, _checks, _compile, _limits, _overlap
+from npu_paged_ops.ops._backend import Backend, as_nhd, choice
 from npu_paged_ops.ops._signatures import Axes, Family, Geometry, Runner, Schema, Signatures
 
+OPERATORS: list["Operator"] = []
 _LIBRARY = torch.library.Library("npu_paged_ops", "DEF")
-_PACKAGE_BY_DISPATCH_KEY = {"CPU": "cpu", "CUDA": "cuda", "PrivateUse1": "ascend"}
 _SIGNATURES: list[Signatures] = []
 
 # `os.environ` takes a microsecond to report a missing name, so every call first asks the dict behind it.
@@ -26,110 +25,84 @@ class Operator:
 
     `call_type` makes a NamedTuple of the arguments. `check` judges shapes, dtypes and options without reading
     data, and `check_values` reads the indices. `check_values` and the backends see every cache as [N,P,Hk,D].
-    `axes` says which sizes may change without another `check`.
-
-    The backend's function has the operator's name, in a file named like the one that defines `call_type`.
+    `axes` says which sizes may change without another `check`. The `alternating` caches may take turns in one pool.
     """
 
     def __init__(
         self, schema: str, call_type: Any, check: Callable[[Any], None], check_values: Callable[[Any], None] | None,
-        axes: Callable[[Any], Axes], in_place: _overlap.InPlace | None = None,
+        axes: Callable[[Any], Axes], in_place: _overlap.InPlace | None = None, alternating: Collection[str] = (),
     ) -> None:  # fmt: skip
-        _LIBRARY.define(schema)
-        full_name = schema.partition("(")[0]
-        self._name, _, overload = full_name.partition(".")
-        self._call_type, self._check, self._check_values = call_type, check, check_values
-        self._axes, self._in_place = axes, in_place or {}
+        self._name, overload = _LIBRARY.define(schema), torch._C.parse_schema(schema).overload_name
+        self._check, self._check_values, self._sharing = check, check_values, (in_place or {}, alternating)
         self.overload = getattr(getattr(torch.ops.npu_paged_ops, self._name), overload or "default")
-        self._schema = Schema.of(self.overload._schema, call_type)
+        self._schema = Schema.of(self.overload._schema, call_type, axes)
         self._written = [argument.name for argument in self.overload._schema.arguments if argument.is_write]
-        for key, package in _PACKAGE_BY_DISPATCH_KEY.items():
-            _LIBRARY.impl(full_name, self._kernel(package), key)
-        _LIBRARY.impl(full_name, torch.library.fallthrough_kernel, "Autograd")  # the public functions refuse grad
+        _LIBRARY.impl(self.overload, torch.library.fallthrough_kernel, "Autograd")  # the public functions refuse grad
         torch.library.register_fake(self.overload, lambda *args: self._check_arguments(args), lib=_LIBRARY)
         _compile.register(self.overload)
         _autograd.watch_transforms(_LIBRARY, self.overload, self._written)
+        OPERATORS.append(self)
 
-    def _check_arguments(self, args: tuple[Any, ...]) -> None:
-        call = self._call_type(*args)
-        _checks.same_device(_tensors_of(call))
-        try:
-            self._check(call)
-        except ValueError as error:
-            self._suspect_layout(error, call, None)
-            raise
+    def serve(self, backends: Mapping[str, Callable[[], Backend]]) -> None:
+        """Takes, for each dispatch key, what loads its backend."""
+        for key, load in backends.items():
+            _LIBRARY.impl(self.overload, self._kernel(load), key)
 
-    def _suspect_layout(self, error: Exception, call: Any, check_values: Callable[[Any], None] | None) -> None:
-        def check(kv_layout: str) -> None:
-            self._check(other := call._replace(kv_layout=kv_layout))
-            if check_values:
-                check_values(_as_nhd(other))
-
-        if hasattr(call, "kv_layout"):
-            _checks.suspect_layout(error, call.kv_layout, check)
-
-    def _kernel(self, native: str) -> Callable[..., None]:
-        signatures = Signatures(self._schema, self._axes, functools.partial(self._prepare, native))
+    def _kernel(self, native: Callable[[], Backend]) -> Callable[..., None]:
+        signatures = Signatures(self._schema, functools.partial(self._prepare, native))
         _SIGNATURES.append(signatures)
-        find, check_values = signatures.find, self._check_values
+        find = signatures.find
 
         def kernel(*args: Any) -> None:
-            package = _choice.package or native
-            run, addresses = find(package, args)
-            if check_values and (package == "cpu" or (_CHECK in _ENVIRONMENT and _debug_checks_on(args[0]))):
-                call = self._call_type(*args)
-                try:
-                    check_values(_as_nhd(call))
-                except (ValueError, IndexError) as error:
-                    self._suspect_layout(error, call, check_values)
-                    raise
-            run(args, addresses)
+            run, addresses = find(choice.load or native, args)
+            if _CHECK in _ENVIRONMENT and _debug_checks_on(args[0]):
+                self._check_then(run, args, addresses)
+            else:
+                run(args, addresses)
 
         return kernel
 
-    def _prepare(self, native: str, package: str, args: tuple[Any, ...]) -> Family:
-        if native == "ascend" and package != native:
+    def _prepare(self, native: Callable[[], Backend], load: Callable[[], Backend], args: tuple[Any, ...]) -> Family:
+        if load is not native and not (args[0].is_cpu or args[0].is_cuda):
             raise NotImplementedError("use_backend serves CPU and CUDA tensors, got NPU tensors")
         self._check_arguments(args)
-        call = _as_nhd(self._call_type(*args))
-        tensors = _tensors_of(call)
+        schema = self._schema
+        call = as_nhd(schema.parse(*args))
+        tensors = schema.tensors(call)
         _limits.check(tensors)
-        safe_size, guard = _limits.safe_size(tensors), _overlap.Guard(tensors, self._written, self._in_place)
-        serve, watched = self._backend(package, call), _autograd.watcher(call, self._schema.names, self._written)
+        safe_size, guard = _limits.safe_size(tensors), _overlap.Guard(tensors, self._written, *self._sharing)
+        backend, watched = load(), _autograd.watcher(call, schema.names, self._written)
+        serve = backend.prepare(backend.kernel_for(self._name, call).function, call, schema)
 
         def family(args: tuple[Any, ...], geometry: Geometry) -> Runner:
             if max(geometry.sizes) >= safe_size:
-                _limits.check(_tensors_of(_as_nhd(self._call_type(*args))))
-            return functools.partial(watched, guard.around(serve(args, geometry), geometry))
+                _limits.check(schema.tensors(as_nhd(schema.parse(*args))))
+            run = functools.partial(watched, guard.around(serve(args, geometry), geometry))
+            return functools.partial(self._check_then, run) if backend.checks_values else run
 
         return family
 
-    def _backend(self, package: str, call: Any) -> Family:
-        file = self._call_type.__module__.rpartition(".")[2]
-        function = getattr(importlib.import_module(f"npu_paged_ops.backends.{package}.{file}"), self._name)
-        if package == "cuda":  # its functions launch nothing: they return a plan that serves the whole family
-            return functools.partial(function(call).runner, self._schema)
-        if package == "cpu":  # like a kernel, it then writes inference tensors in any mode
-            function = torch.inference_mode()(function)
-        return lambda *_: lambda args, addresses: function(_in_float32(_as_nhd(self._call_type(*args))))
+    def _check_arguments(self, args: tuple[Any, ...]) -> None:
+        call = self._schema.parse(*args)
+        _checks.same_device(self._schema.tensors(call))
+        self._judge(call, self._check)
 
+    def _check_then(self, run: Runner, args: tuple[Any, ...], addresses: list[int]) -> None:
+        if check := self._check_values:
+            self._judge(self._schema.parse(*args), lambda call: check(as_nhd(call)))
+        run(args, addresses)
 
-def _as_nhd(call: Any) -> Any:
-    if getattr(call, "kv_layout", "NHD") == "NHD":
-        return call
-    value_cache = None if call.value_cache is None else call.value_cache.transpose(1, 2)
-    return call._replace(key_cache=call.key_cache.transpose(1, 2), value_cache=value_cache, kv_layout="NHD")
+    def _judge(self, call: Any, check: Callable[[Any], None]) -> None:
+        def check_in(kv_layout: str) -> None:
+            self._check(other := call._replace(kv_layout=kv_layout))
+            check(other)
 
-
-def _in_float32(call: Any) -> Any:
-    """The Triton kernels convert per-head values as they load them. The other backends are given float32."""
-    given = [(name, getattr(call, name, None)) for name in ("sinks", "alibi_slopes", "k_scale", "v_scale")]
-    converted = {name: x.float() for name, x in given if x is not None and x.dtype != torch.float32}
-    return call._replace(**converted) if converted else call
-
-
-def _tensors_of(call: Any) -> dict[str, torch.Tensor]:
-    return {name: x for name, x in call._asdict().items() if isinstance(x, torch.Tensor)}
+        try:
+            check(call)
+        except (ValueError, IndexError) as error:
+            if hasattr(call, "kv_layout"):
+                _checks.suspect_layout(error, call.kv_layout, check_in)
+            raise
 
 
 def forget_signatures() -> None:

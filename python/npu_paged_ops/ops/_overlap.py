@@ -90,8 +90,10 @@ class Guard:
     """For a family of calls. Only tensors whose address ranges meet are looked at closely, and then once for each
     distance between them."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], written: Collection[str], in_place: InPlace) -> None:
-        self._names, self._in_place = list(tensors), in_place
+    def __init__(
+        self, tensors: Mapping[str, Tensor], written: Collection[str], in_place: InPlace, alternating: Collection[str]
+    ) -> None:
+        self._names, self._in_place, self._alternating = list(tensors), in_place, set(alternating)
         stops = list(itertools.accumulate([x.dim() for x in tensors.values()], initial=0))
         self._places = [(*stops[i : i + 2], x.itemsize) for i, x in enumerate(tensors.values())]
         filled = [i for i, x in enumerate(tensors.values()) if x.numel()]
@@ -134,7 +136,7 @@ class Guard:
         name, other = self._names[i], self._names[j]
         may_be = other in self._in_place.get(name, ())
         a, b = (_Layout.of([2, *sizes[k0 + 1 : k1]][: k1 - k0], strides[k0:k1], size) for k0, k1, size in places)
-        if (name, other) == ("value_cache", "key_cache") and abs(distance) == a.strides[0] == b.strides[0]:
+        if {name, other} == self._alternating and abs(distance) == a.strides[0] == b.strides[0]:
             # K's blocks may alternate with V's in one pool, each cache a view of nearly all of it. The caller then
             # leaves every other block id unused. A slot's own K and V must still lie apart.
             a, b = (x._replace(shape=(1, *x.shape[1:])) for x in (a, b))

@@ -18,17 +18,29 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 
+class Axes(NamedTuple):
+    """The axes that change with the batch. Checks may ask only how those of a group differ, and whether one is 0."""
+
+    firsts: Sequence[Sequence[str]]  # groups of tensors, whose first axes change together
+    lasts: Sequence[str] = ()  # tensors whose last axes change, each by itself
+
+
 class Schema(NamedTuple):
     names: list[str]  # of an operator's arguments
     first_option: int  # those before it are tensors, or None
     has_optional: bool  # whether any of them may be None
     parse: Callable[..., Any]  # makes the operator's call of them
+    axes: Callable[[Any], Axes]  # of a call
 
     @classmethod
-    def of(cls, schema: torch.FunctionSchema, parse: Callable[..., Any]) -> "Schema":
+    def of(cls, schema: torch.FunctionSchema, parse: Callable[..., Any], axes: Callable[[Any], Axes]) -> "Schema":
         tensors = [x.type for x in schema.arguments if x.type.isSubtypeOf(torch.OptionalType.ofTensor())]
         has_optional = any(isinstance(x, torch.OptionalType) for x in tensors)
-        return cls([x.name for x in schema.arguments], len(tensors), has_optional, parse)
+        return cls([x.name for x in schema.arguments], len(tensors), has_optional, parse, axes)
+
+    def tensors(self, call: Any) -> dict[str, Tensor]:
+        """Those that the call was given, in the order of the arguments."""
+        return {name: x for name in self.names[: self.first_option] if (x := getattr(call, name)) is not None}
 
 
 class Geometry(NamedTuple):
@@ -46,13 +58,6 @@ class Geometry(NamedTuple):
             sizes += x.shape
             strides += x.stride()
         return cls(tensors, sizes, strides)
-
-
-class Axes(NamedTuple):
-    """The axes that change with the batch. Checks may ask only how those of a group differ, and whether one is 0."""
-
-    firsts: Sequence[Sequence[str]]  # groups of tensors, whose first axes change together
-    lasts: Sequence[str] = ()  # tensors whose last axes change, each by itself
 
 
 Runner = Callable[[tuple[Any, ...], list[int]], None]  # for a signature; takes the arguments and the tensors' addresses
@@ -129,11 +134,9 @@ class Signatures:
     """A model's layers repeat a signature, so the latest are tried first. PyTorch's own guards compare one in C++, at
     a fifth of the cost of reading every shape, stride, dtype and device from Python."""
 
-    def __init__(
-        self, schema: Schema, axes: Callable[[Any], Axes], prepare: Callable[[str, tuple[Any, ...]], Family]
-    ) -> None:
-        self._names, self._count, self._has_optional, self._parse = schema
-        self._axes, self._prepare = axes, prepare
+    def __init__(self, schema: Schema, prepare: Callable[[Any, tuple[Any, ...]], Family]) -> None:
+        self._names, self._count, self._has_optional, self._parse, self._axes = schema
+        self._prepare = prepare
         self.clear()
 
     def clear(self) -> None:
@@ -142,10 +145,10 @@ class Signatures:
         self._patterns: dict[tuple[Any, ...], dict[tuple[int, ...], _Pattern]] = {}
         self._family_count = 0
 
-    def find(self, package: str, args: tuple[Any, ...]) -> tuple[Runner, list[int]]:
+    def find(self, backend: Any, args: tuple[Any, ...]) -> tuple[Runner, list[int]]:
         """The runner, and the addresses to give it."""
         count = self._count
-        values = (args[count:], package, *map(type, args[:count])) if self._has_optional else (args[count:], package)
+        values = (args[count:], backend, *map(type, args[:count])) if self._has_optional else (args[count:], backend)
         kind = self._by_values.get(values) or self._find_kind(values, args)
         tensors = kind.tensors_of(args)
         addresses = list(map(Tensor.data_ptr, tensors))
@@ -155,7 +158,7 @@ class Signatures:
                 return run, addresses
 
         geometry = Geometry.of(tensors)
-        family = self._find_family(kind, package, args, geometry, addresses)
+        family = self._find_family(kind, backend, args, geometry, addresses)
         run, recent = family(args, geometry), kind.recent
         if len(recent) > 1 and recent[0][3] is recent[1][3] is family:  # the batch drifts, and older sizes are past
             recent = [recent[0], *recent[2:]]
@@ -175,7 +178,7 @@ class Signatures:
         return kind
 
     def _find_family(
-        self, kind: _Kind, package: str, args: tuple[Any, ...], geometry: Geometry, addresses: list[int]
+        self, kind: _Kind, backend: Any, args: tuple[Any, ...], geometry: Geometry, addresses: list[int]
     ) -> Family:
         ranks = tuple(map(Tensor.dim, geometry.tensors))
         if (pattern := kind.patterns.get(ranks)) is None:
@@ -183,7 +186,7 @@ class Signatures:
             pattern = kind.patterns[ranks] = _Pattern(named, self._axes(self._parse(*args)))
         key = pattern.key(geometry, addresses)
         if (family := pattern.families.get(key)) is None:
-            family = pattern.families[key] = self._prepare(package, args)
+            family = pattern.families[key] = self._prepare(backend, args)
             self._family_count += 1
             if self._family_count >= _MOST:
                 self.clear()

@@ -155,6 +155,8 @@ class AttentionCall(NamedTuple):
     causal: bool
     batch_invariant: bool
     kv_layout: str
+    q_rope: Tensor | None = None  # MLA's, which adds q_rope.rope to the score. Its two caches are both the latent
+    rope_cache: Tensor | None = None
 
     @property
     def score_factor(self) -> float:

@@ -237,5 +237,6 @@ _STORE = Operator(
     check_store,
     lambda call: _values.slots(call.slot_mapping, call.key_cache, call.value_cache),
     lambda call: Axes([["key", "value", "slot_mapping"], CACHES]),
+    alternating=CACHES,
 ).overload
 _TRACED_STORE = _numbers.traced(_STORE)

@@ -61,11 +61,16 @@ class MlaCall(NamedTuple):
     batch_invariant: bool
 
     @property
-    def latent_attention(self) -> AttentionCall:
-        """The same attention, were there no rope part."""
+    def problem(self) -> AttentionCall:
         caches = self.latent_cache, self.latent_cache
         plain = plain_call(self.q_nope, *caches, self.block_table, self.context_lens, self.out, self.scale)
-        return plain._replace(cu_seqlens_q=self.cu_seqlens_q, lse=self.lse, batch_invariant=self.batch_invariant)
+        return plain._replace(
+            q_rope=self.q_rope,
+            rope_cache=self.rope_cache,
+            cu_seqlens_q=self.cu_seqlens_q,
+            lse=self.lse,
+            batch_invariant=self.batch_invariant,
+        )
 
 
 def _check(call: MlaCall) -> None:

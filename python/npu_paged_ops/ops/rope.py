@@ -74,6 +74,10 @@ class RopeCall(NamedTuple):
     out: Tensor  # may be x
     style: str
 
+    @property
+    def interleaved(self) -> bool:
+        return self.style == "gptj"
+
 
 class RopeAndStoreCall(NamedTuple):
     query: Tensor
@@ -91,6 +95,10 @@ class RopeAndStoreCall(NamedTuple):
     v_scale_number: float | None
     style: str
     kv_layout: str
+
+    @property
+    def interleaved(self) -> bool:
+        return self.style == "gptj"
 
     @property
     def store(self) -> StoreCall:
@@ -162,5 +170,6 @@ _ROPE_AND_STORE = Operator(
     _check_rope_and_store,
     _check_positions_and_slots,
     lambda call: Axes([["query", "key", "value", "positions", "slot_mapping"], ["cos", "sin"], CACHES]),
+    alternating=CACHES,
 ).overload
 _TRACED = _numbers.traced(_ROPE_AND_STORE)

@@ -1,1 +1,19 @@
-"""Private. The Ascend backend: hands checked calls to the plugin, which gives each operator a `.npu` overload."""
+"""Private. The Ascend backend: hands checked calls to the plugin in op_plugin/."""
+
+from npu_paged_ops.ops._backend import Backend, Kernel, eagerly
+
+from ._plugin import launcher
+
+_SCALES, _STYLES = "k_scale k_scale_number v_scale v_scale_number", "style=neox style=gptj"
+_FEATURES = {
+    "paged_cache_load": "seq_starts cumsum",
+    "paged_cache_store": f"{_SCALES} value value_cache",
+    "paged_attention": f"{_SCALES} cu_seqlens_q value_block_table lse batch_invariant scale softcap sinks alibi_slopes "
+    "bias causal window",
+    "mla_decode": "cu_seqlens_q lse batch_invariant scale",
+    "merge_attention": "",
+    "rope": _STYLES,
+    "rope_and_store": f"{_SCALES} {_STYLES} value value_cache",
+}
+
+BACKEND = Backend("Ascend 910B", {name: Kernel(launcher(name), served) for name, served in _FEATURES.items()}, eagerly)

@@ -2,6 +2,8 @@
 
 import functools
 import os
+from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +38,16 @@ def operators() -> _Operators:
     return _Operators(folder / _LIBRARY)
 
 
-def refuse_float8(call: Any) -> None:
-    for name, x in zip(call._fields, call, strict=True):
-        if isinstance(x, torch.Tensor) and x.dtype == torch.float8_e4m3fn:
-            raise NotImplementedError(f"{name} is float8_e4m3fn, which the Ascend 910B lacks")
+def launcher(name: str) -> Callable[[Any], None]:
+    """Calls the operator's `.npu` overload. Its schema names the fields and properties of the call that it takes."""
+
+    @functools.cache
+    def find() -> tuple[Any, Any]:
+        overload = getattr(operators(), name).npu
+        return overload, attrgetter(*[argument.name for argument in overload._schema.arguments])
+
+    def launch(call: Any) -> None:
+        overload, arguments_of = find()
+        overload(*arguments_of(call))
+
+    return launch

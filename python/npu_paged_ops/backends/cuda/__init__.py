@@ -1,13 +1,25 @@
-"""Private. The Triton backend. Each operator's function returns a `Plan`: its launches for a family of calls."""
+"""Private. The Triton backend. Its functions launch nothing: each returns a `Plan` for a family of calls."""
 
-import importlib.util
+from npu_paged_ops.ops._backend import Backend, Kernel
 
-if importlib.util.find_spec("triton") is None:
-    raise ImportError("npu_paged_ops needs Triton for CUDA tensors: pip install 'triton>=3.6'")
+from .runtime import launch  # first, as it says what is wrong with a Triton that cannot serve
 
-import triton
+# isort: split
+from . import attention, cache, merge, rope
+from .attention import portable
 
-if [int(part) for part in triton.__version__.split(".")[:2]] < [3, 6]:
-    raise ImportError(
-        f"npu_paged_ops needs Triton 3.6 or later for CUDA tensors, as PyTorch 2.10 brings, got {triton.__version__}"
-    )
+_SCALES, _STYLES = "float8 k_scale k_scale_number v_scale v_scale_number", "style=neox style=gptj"
+
+BACKEND = Backend(
+    "Triton backend",
+    {
+        "paged_cache_load": Kernel(cache.paged_cache_load, "float8 seq_starts cumsum"),
+        "paged_cache_store": Kernel(cache.paged_cache_store, f"{_SCALES} value value_cache"),
+        "paged_attention": Kernel(attention.paged_attention, portable.FEATURES),
+        "mla_decode": Kernel(attention.mla_decode, "cu_seqlens_q lse batch_invariant scale"),
+        "merge_attention": Kernel(merge.merge_attention),
+        "rope": Kernel(rope.rope, _STYLES),
+        "rope_and_store": Kernel(rope.rope_and_store, f"{_SCALES} {_STYLES} value value_cache"),
+    },
+    launch.prepare,
+)

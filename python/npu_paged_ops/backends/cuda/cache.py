@@ -6,15 +6,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from npu_paged_ops.backends.cuda import _settings
-from npu_paged_ops.backends.cuda._common import at, at2, at3, begin, clamp, split_rows
-from npu_paged_ops.backends.cuda._gpu import Gpu, describe
-from npu_paged_ops.backends.cuda._plan import Int64, Kernel, Plan, Work, same_names
-from npu_paged_ops.backends.cuda._settings import cdiv
 from npu_paged_ops.ops.cache import LoadCall, StoreCall
 from npu_paged_ops.ops.rope import RopeAndStoreCall
 
-STORE_OTHERS = ("slot_mapping", "k_scale", "v_scale")
+from . import settings
+from .common import at, at2, at3, begin, clamp, split_rows
+from .runtime.gpu import Gpu
+from .runtime.plan import Int64, Kernel, Plan, Work, plan
+from .settings import cdiv
+
 SCAN = tl.constexpr(128)  # lengths in a step of the prefix sum; fixed, so that no batch size recompiles
 
 
@@ -41,35 +41,33 @@ class CacheConstants:
 def _constants(gpu: Gpu, call: LoadCall | StoreCall, k_scaled: bool = False, v_scaled: bool = False) -> CacheConstants:
     _, page, kv_heads, d = call.key_cache.shape
     dv = d if call.value_cache is None else call.value_cache.shape[3]
-    (k_rows, k_width), (v_rows, v_width) = (_settings.row_tile(size, call.key.itemsize) for size in (d, dv))
+    (k_rows, k_width), (v_rows, v_width) = (settings.row_tile(size, call.key.itemsize) for size in (d, dv))
     k, v = Head(d, k_width, k_scaled), Head(dv, v_width, v_scaled)
     cumsum = isinstance(call, LoadCall) and call.cumsum
     return CacheConstants(kv_heads, page, k, v, min(k_rows, v_rows), gpu.dependent_launch, cumsum)
 
 
-def paged_cache_load(call: LoadCall) -> Plan:
-    gpu = describe(call.key.device)
+def paged_cache_load(call: LoadCall, gpu: Gpu) -> Plan:
     c = _constants(gpu, call)
 
     def work(call: LoadCall) -> Work:
         (batch, width), rows, blocks = call.block_table.shape, call.key.shape[0] * c.kv_heads, call.key_cache.shape[0]
-        chunk = _settings.load_chunk(rows, c.rows, cdiv(batch, SCAN.value), gpu)
+        chunk = settings.load_chunk(rows, c.rows, cdiv(batch, SCAN.value), gpu)
         integers = {"batch": batch, "rows": rows, "chunk": chunk, "blocks": blocks, "capacity": width * c.page}
         return Work(integers, [cdiv(rows, chunk) if batch else 0])
 
-    data = same_names("key_cache", "value_cache", "key", "value")
-    return Plan(call, data, same_names("block_table", "context_lens", "seq_starts"), [Kernel(_load, c, warps=4)], work)
+    return plan(call, gpu, ("key_cache", "value_cache", "key", "value"), [Kernel(_load, c, warps=4)], work)
 
 
-def paged_cache_store(call: StoreCall) -> Plan:
-    c = store_constants(describe(call.key.device), call)
+def paged_cache_store(call: StoreCall, gpu: Gpu) -> Plan:
+    c = store_constants(gpu, call)
 
     def work(call: StoreCall) -> Work:
         integers = store_integers(call, c)
         return Work(integers, [cdiv(integers["rows"], c.rows)])
 
-    data, others = same_names("key", "value", "key_cache", "value_cache"), same_names(*STORE_OTHERS)
-    return Plan(call, data, others, [Kernel(_store, c, warps=4)], work, store_floats)
+    data = ("key", "value", "key_cache", "value_cache")
+    return plan(call, gpu, data, [Kernel(_store, c, warps=4)], work, store_floats)
 
 
 def store_constants(gpu: Gpu, call: StoreCall) -> CacheConstants:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from npu_paged_ops.backends.cuda._common import at2, begin, split_rows
-from npu_paged_ops.backends.cuda._gpu import describe
-from npu_paged_ops.backends.cuda._plan import Kernel, Plan, Work, same_names
-from npu_paged_ops.backends.cuda._settings import cdiv, row_tile
-from npu_paged_ops.backends.cuda._softmax import exp, finite
 from npu_paged_ops.ops.merge import MergeCall
+
+from .common import at2, begin, exp, finite, split_rows
+from .runtime.gpu import Gpu
+from .runtime.plan import Kernel, Plan, Work, plan
+from .settings import cdiv, row_tile
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,15 @@ class _Constants:
     dependent_launch: bool
 
 
-def merge_attention(call: MergeCall) -> Plan:
+def merge_attention(call: MergeCall, gpu: Gpu) -> Plan:
     _, heads, dv = call.out.shape
-    c = _Constants(max(heads, 1), dv, *row_tile(dv, call.out.itemsize), describe(call.out.device).dependent_launch)
+    c = _Constants(max(heads, 1), dv, *row_tile(dv, call.out.itemsize), gpu.dependent_launch)
 
     def work(call: MergeCall) -> Work:
         rows = call.out.shape[0] * heads
         return Work({"rows": rows}, [cdiv(rows, c.rows)])
 
-    data, others = same_names("out_a", "out_b", "out"), same_names("lse_a", "lse_b", "lse")
-    return Plan(call, data, others, [Kernel(_merge, c, warps=4)], work)
+    return plan(call, gpu, ("out_a", "out_b", "out"), [Kernel(_merge, c, warps=4)], work)
 
 
 @triton.jit

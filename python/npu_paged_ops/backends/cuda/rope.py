@@ -6,13 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from npu_paged_ops.backends.cuda import _settings
-from npu_paged_ops.backends.cuda._common import at, at2, at3, begin, split_rows
-from npu_paged_ops.backends.cuda._gpu import Gpu, describe
-from npu_paged_ops.backends.cuda._plan import Kernel, Plan, Work, same_names
-from npu_paged_ops.backends.cuda._settings import cdiv, power_of_2_above
-from npu_paged_ops.backends.cuda.cache import (
-    STORE_OTHERS,
+from npu_paged_ops.ops.rope import RopeAndStoreCall, RopeCall
+
+from . import settings
+from .cache import (
     CacheConstants,
     find_slots,
     put,
@@ -23,7 +20,10 @@ from npu_paged_ops.backends.cuda.cache import (
     store_integers,
     write_values,
 )
-from npu_paged_ops.ops.rope import RopeAndStoreCall, RopeCall
+from .common import at, at2, at3, begin, split_rows
+from .runtime.gpu import Gpu
+from .runtime.plan import Kernel, Plan, Work, plan
+from .settings import cdiv, power_of_2_above
 
 
 @dataclass(frozen=True)
@@ -43,29 +43,29 @@ def _constants(
     gpu: Gpu, x: Tensor, call: RopeCall | RopeAndStoreCall, store: CacheConstants | None, tile_bytes: int
 ) -> _Constants:
     (_, heads, d), half = x.shape, call.cos.shape[1]
-    rows, width = _settings.row_tile(d, x.itemsize, tile_bytes)
+    rows, width = settings.row_tile(d, x.itemsize, tile_bytes)
     pairs, rest = min(power_of_2_above(half), width), min(power_of_2_above(d - 2 * half), width)
-    return _Constants(max(heads, 1), d, half, pairs, rest, call.style == "gptj", rows, gpu.dependent_launch, store)
+    return _Constants(max(heads, 1), d, half, pairs, rest, call.interleaved, rows, gpu.dependent_launch, store)
 
 
-def rope(call: RopeCall) -> Plan:
-    gpu, heads, row_bytes = describe(call.x.device), call.x.shape[1], call.x.shape[2] * call.x.itemsize
-    half, whole = (_constants(gpu, call.x, call, None, _settings.TILE_BYTES // parts) for parts in (2, 1))
+def rope(call: RopeCall, gpu: Gpu) -> Plan:
+    heads, row_bytes = call.x.shape[1], call.x.shape[2] * call.x.itemsize
+    half, whole = (_constants(gpu, call.x, call, None, settings.TILE_BYTES // parts) for parts in (2, 1))
 
     def work(call: RopeCall) -> Work:
         rows = call.x.shape[0] * heads
-        halved = _settings.takes_half_tiles(rows * row_bytes, gpu)
+        halved = settings.takes_half_tiles(rows * row_bytes, gpu)
         programs = (cdiv(rows, half.rows), 0) if halved else (0, cdiv(rows, whole.rows))
         return Work({"query_rows": rows, "positions": call.cos.shape[0]}, programs)
 
     kernels = [Kernel(_rope, c, warps=4) for c in (half, whole)]
-    return Plan(call, same_names("x", "cos", "sin", "out"), same_names("positions"), kernels, work)
+    return plan(call, gpu, ("x", "cos", "sin", "out"), kernels, work)
 
 
-def rope_and_store(call: RopeAndStoreCall) -> Plan:
-    gpu, heads = describe(call.query.device), call.query.shape[1]
+def rope_and_store(call: RopeAndStoreCall, gpu: Gpu) -> Plan:
+    heads = call.query.shape[1]
     store = store_constants(gpu, call.store)
-    c = _constants(gpu, call.query, call, store, _settings.TILE_BYTES)
+    c = _constants(gpu, call.query, call, store, settings.TILE_BYTES)
 
     def work(call: RopeAndStoreCall) -> Work:
         integers, rows = store_integers(call, store), call.query.shape[0] * heads
@@ -73,10 +73,10 @@ def rope_and_store(call: RopeAndStoreCall) -> Plan:
         integers |= {"query_rows": rows, "positions": call.cos.shape[0], "key_tiles": key_tiles}
         return Work(integers, [key_tiles + cdiv(rows, c.rows)])
 
-    data = same_names("query", "key", "value", "cos", "sin", "key_cache", "value_cache")
+    data = ("query", "key", "value", "cos", "sin", "key_cache", "value_cache")
     # Most calls are a decode step's few tokens, for which twice the threads cut the latency by a quarter.
     kernels = [Kernel(_rope_and_store, c, warps=8)]
-    return Plan(call, data, same_names("positions", *STORE_OTHERS), kernels, work, store_floats)
+    return plan(call, gpu, data, kernels, work, store_floats)
 
 
 @triton.jit

@@ -1,0 +1,23 @@
+"""Prefill, decode and MLA, which are one problem to the kernels."""
+
+from npu_paged_ops.ops.attention import AttentionCall
+from npu_paged_ops.ops.mla import MlaCall
+
+from ..runtime.gpu import Gpu
+from ..runtime.plan import Plan
+from . import select
+
+
+def paged_attention(call: AttentionCall, gpu: Gpu) -> Plan:
+    gpu.require_float8("key_cache", call.key_cache)
+    gpu.require_float8("value_cache", call.value_cache)
+    return select.plan(call, gpu)
+
+
+def mla_decode(call: MlaCall, gpu: Gpu) -> Plan:
+    plan = select.plan(call.problem, gpu)
+    return plan._replace(
+        arguments={"query": "q_nope", "key_cache": "latent_cache"},
+        work=lambda call: plan.work(call.problem),
+        floats=lambda call: plan.floats(call.problem),
+    )

@@ -1,0 +1,311 @@
+"""Paged prefill. One persistent program an SM runs these roles, joined by rings:
+
+    schedule        1 warp        claims the next tile
+    _load_queries   1 warp        gathers Q with cp.async, so that any group size packs densely
+    _load_pages     1 warp each   streams K or V in blocks
+    _attend         4 warps each  two or three consumers of 64 rows, which take turns on the tensor cores
+
+A consumer's step issues this block's Q K^T and the previous block's P V, then runs the softmax while they and the
+other consumers' products execute. The steps run on across tiles, so the pipeline fills and drains once a launch.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from ...common import begin
+from ...runtime.gluon import gather_load, reinterpret
+from . import operand, softmax
+from .loaders import block_pages, copy_block
+from .results import finish_rows, write_output, write_piece
+from .rings import (
+    SWIZZLE,
+    SWIZZLED,
+    Ring,
+    declare_vote,
+    new_barriers,
+    new_ring,
+    release,
+    rolled,
+    signal,
+    slot_of,
+    wait_empty,
+    wait_full,
+)
+from .scheduler import schedule
+from .softmax import ROWS, Sums, mma_layout
+from .tiles import (
+    Tile,
+    Tiles,
+    ask_for_next,
+    hold_tile,
+    new_tiles,
+    reread_tile,
+    row_pointers,
+    take_tile,
+)
+
+_TURN_BARRIER = gl.constexpr(12)  # first of the consumers' named barriers; Triton numbers its own from 0
+
+
+class _Rings(NamedTuple):
+    tiles: Tiles
+    q: Ring
+    k: Ring
+    v: Ring
+
+
+@gluon.jit
+def _load_queries(t: gl.tuple, s: gl.tuple, rings: _Rings, C: gl.constexpr) -> None:
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [1, 1], [1, 0])
+    rows = gl.arange(0, 8, gl.SliceLayout(1, layout))
+    channels = gl.arange(0, SWIZZLE, gl.SliceLayout(0, layout))[None, :]
+    tile, index = take_tile(rings.tiles, 0), 0
+    while tile.blocks > 0:
+        for consumer in range(rolled(C.consumers)):
+            slot = wait_empty(rings.q, index * C.consumers + consumer)
+            q = rings.q.data.index(slot)
+            octets = reinterpret(q, q.dtype, [C.dv // SWIZZLE * 8, 8, SWIZZLE], SWIZZLED)
+            for i in range(rolled(ROWS // 8)):
+                pointers, exists = row_pointers(t.query, s.query, tile, consumer * ROWS + i * 8 + rows, C)
+                for j in gl.static_range(C.dv // SWIZZLE):
+                    gather_load(octets.index(j * 8 + i), pointers + j * SWIZZLE + channels, exists)
+            async_copy.mbarrier_arrive(rings.q.full.index(slot), increment_count=False)
+        index += 1
+        tile = take_tile(rings.tiles, index)
+
+
+@gluon.jit
+def _load_pages(
+    table: gl.tensor, strides: gl.tuple, n: gl.tuple, tiles: Tiles, ring: Ring, cache: gl.tensor,
+    landed: gl.shared_memory_descriptor, C: gl.constexpr,
+) -> None:  # fmt: skip
+    """`landed` is None for K."""
+    tile, index, item, cleaned = take_tile(tiles, 0), 0, 0, 0
+    while tile.blocks > 0:
+        upcoming = block_pages(table, strides, n, tile, tile.last_block, C)
+        for step in range(tile.blocks):
+            if landed is None:
+                ask_for_next(tiles, tile, step)
+            block = tile.last_block - step
+            pages, upcoming = upcoming, block_pages(table, strides, n, tile, block - 1, C)
+            cleaned = copy_block(ring, item, cache, 0, None, pages, n, tile, block, landed, cleaned, C)
+            item += 1
+        index += 1
+        tile = take_tile(tiles, index)
+
+
+@gluon.jit
+def _await_turn(CONSUMER: gl.constexpr) -> None:
+    """PTX: Gluon has no named barriers, which cost less than an mbarrier."""
+    gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [_TURN_BARRIER + CONSUMER], gl.int32, False, 1)
+
+
+@gluon.jit
+def _pass_turn(CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
+    """PTX: the other side of `_await_turn`."""
+    successor: gl.constexpr = (CONSUMER + 1) % C.consumers
+    gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [_TURN_BARRIER + successor], gl.int32, False, 1)
+
+
+@gluon.jit
+def _multiply(
+    rings: _Rings, q_slot: gl.tensor, p: gl.tensor, acc: gl.tensor, keep_acc: gl.tensor, item: gl.tensor,
+    has_k: gl.tensor, has_v: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
+    # Not visibly constant: hoisted from the loops, the 16 descriptors of a wide head's queries would spill.
+    q = rings.q.data.index(q_slot + (item >> 31 if C.dv > 128 else 0))
+    p = operand.as_operand(p, q.dtype, acc)
+    k_slot = wait_full(rings.k, item, has_k)
+    _await_turn(CONSUMER)
+    scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
+    scores = hopper.warpgroup_mma(q, rings.k.data.index(k_slot).permute([1, 0]), scores, use_acc=False, is_async=True)
+    v_slot = wait_full(rings.v, item - 1, has_v)
+    pending = hopper.warpgroup_mma(p, rings.v.data.index(v_slot), acc, use_acc=keep_acc, is_async=True)
+    _pass_turn(CONSUMER, C)
+    scores = hopper.warpgroup_mma_wait(1, [scores])
+    release(rings.k, k_slot, has_k)
+    return scores, pending, v_slot
+
+
+@gluon.jit
+def _weigh(
+    n: gl.tuple, rings: _Rings, scores: gl.tensor, sums: Sums, pending: gl.tensor, v_slot: gl.tensor, item: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The second half of a step. Returns the packed weights, the accumulator after P V, and the sums."""
+    weights, sums = softmax.weigh(scores, sums, 0, C.early_keys, n, C)
+    if C.early_keys > 0:
+        softmax.keep_before_wait(sums.total)
+    acc = hopper.warpgroup_mma_wait(0, [pending])
+    release(rings.v, v_slot, True)
+    operand.keep_order(item)
+    weights, sums = softmax.weigh(weights, sums, C.early_keys, C.keys, n, C)
+    return operand.pack(weights, rings.q.data.dtype, acc), acc, sums
+
+
+@gluon.jit
+def _steps(
+    n: gl.tuple, rings: _Rings, tile: Tile, q_slot: gl.tensor, state: gl.tuple, item: gl.tensor,
+    start: gl.tensor, stop: gl.tensor, MASKED: gl.constexpr, CONSUMER: gl.constexpr, C: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    p, acc, sums = state
+    if not MASKED:
+        p = operand.before_loop(p, item)
+    for step in range(start, stop):
+        scores, pending, v_slot = _multiply(rings, q_slot, p, acc, step > 1, item + step, True, True, CONSUMER, C)
+        scores = softmax.cap(scores, n, C)
+        if MASKED:
+            scores = softmax.mask(scores, n, tile, CONSUMER * ROWS, tile.last_block - step, C)
+        scores, sums, decay, moved = softmax.follow(scores, sums, n, C)
+        p, acc, sums = _weigh(n, rings, scores, sums, pending, v_slot, item, C)
+        if moved:
+            acc *= softmax.per_row(decay, acc)
+    return p, acc, sums
+
+
+@gluon.jit
+def _optimistic_steps(
+    n: gl.tuple, rings: _Rings, q_slot: gl.tensor, state: gl.tuple, careful: gl.tensor, item: gl.tensor,
+    start: gl.tensor, stop: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """`_steps` without a mask, which look for a new maximum only once the warp is `careful`.
+
+    Until then, a block whose weights overflow is weighed again, before any product has read them. That makes the warp
+    careful for the rest of the launch, so no data costs more than one such block and the search in the others.
+    """
+    p, acc, sums = state
+    careful |= softmax.is_shifted(sums, n, C) & (start < stop)
+    p, step = operand.before_loop(p, item), start
+    while step < stop:
+        scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
+        total_before, decay, goes_on, rescale = sums.total, sums.top, gl.to_tensor(True), careful
+        while goes_on:  # a loop of its own, so that the rare work costs it no branch
+            scores, pending, v_slot = _multiply(rings, q_slot, p, acc, step > 1, item + step, True, True, CONSUMER, C)
+            scores, moved = softmax.cap(scores, n, C), gl.to_tensor(False)
+            if careful:
+                scores, sums, decay, moved = softmax.follow(scores, sums, n, C)
+            total_before = sums.total
+            p, acc, sums = _weigh(n, rings, scores, sums, pending, v_slot, item, C)
+            step += 1
+            rescale = moved | softmax.overflowed(sums)
+            goes_on = (step < stop) & ~rescale
+        if rescale:
+            if ~careful:
+                scores, sums, decay, moved = softmax.follow(scores, Sums(sums.peak, sums.top, total_before), n, C)
+                careful = gl.to_tensor(True)
+                weights, sums = softmax.weigh(scores, sums, 0, C.keys, n, C)
+                p = operand.pack(weights, rings.q.data.dtype, acc)
+            acc *= softmax.per_row(decay, acc)
+    return (p, acc, sums), careful
+
+
+@gluon.constexpr_function
+def _output_layout(dv: int) -> gl.DistributedLinearLayout:
+    """Each thread has runs of 16 bytes, in the rows that it has in the accumulator: only 4 lanes need to exchange."""
+    channels, rows = [[0, 1 << i] for i in range(dv.bit_length() - 1)], [[1 << i, 0] for i in range(6)]
+    registers, lanes = [*channels[:3], *channels[5:], rows[3]], channels[3:5] + rows[:3]
+    return gl.DistributedLinearLayout(registers, lanes, rows[4:], [], [64, dv])
+
+
+@gluon.jit
+def _write(
+    t: gl.tuple, s: gl.tuple, n: gl.tuple, tile: Tile, acc: gl.tensor, ended: gl.tuple, CONSUMER: gl.constexpr,
+    C: gl.constexpr,
+) -> None:  # fmt: skip
+    factor = softmax.per_row(finish_rows(t, s, n, tile, CONSUMER * ROWS, ended, C), acc)
+    if tile.splits > 1:
+        write_piece(t, tile, CONSUMER * ROWS, 0, acc * factor, C)
+    else:
+        result = gl.convert_layout((acc * factor).to(t.out.dtype.element_ty), _output_layout(C.dv))
+        write_output(t, s, tile, CONSUMER * ROWS, 0, result, C)
+
+
+@gluon.jit
+def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
+    # Start as if after a tile of one block, so that filling the pipeline needs no code of its own.
+    nothing = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
+    acc = gl.zeros([ROWS, C.dv], gl.float32, mma_layout(C.dv))
+    p = operand.between_tiles(operand.pack(nothing, rings.q.data.dtype, acc))
+    peak, _, total = softmax.no_sums(nothing, n, C)
+    index, item, blocks_before, careful = 0, 0, 1, gl.to_tensor(False)
+    if CONSUMER == C.consumers - 1:
+        _pass_turn(CONSUMER, C)
+
+    while blocks_before > 0:
+        tile = hold_tile(rings.tiles, index)
+        has_k, has_v = tile.blocks > 0, index > 0
+        q_slot = wait_full(rings.q, index * C.consumers + CONSUMER, has_k)
+        hopper.fence_async_shared()
+
+        # This tile's first scores go with the previous tile's last P V.
+        scores, pending, v_slot = _multiply(rings, q_slot, p, acc, blocks_before > 1, item, has_k, has_v, CONSUMER, C)
+        scores = softmax.mask(softmax.cap(scores, n, C), n, tile, CONSUMER * ROWS, tile.last_block, C)
+        scores, sums = softmax.begin(scores, n, C)
+        weights, sums = softmax.weigh(scores, sums, 0, C.keys // 2, n, C)
+        if C.early_keys > 0:
+            softmax.keep_before_wait(sums.total)
+        weights, sums = softmax.weigh(weights, sums, C.keys // 2, C.keys, n, C)
+        acc = hopper.warpgroup_mma_wait(0, [pending])
+        release(rings.v, v_slot, has_v)
+        p = operand.between_tiles(operand.pack(weights, rings.q.data.dtype, acc))
+        if has_v:
+            ended = softmax.end(peak, total, n, C)
+            _write(t, s, n, reread_tile(rings.tiles, index - 1), acc, ended, CONSUMER, C)
+
+        start, stop = softmax.clear_steps(n, tile, CONSUMER * ROWS, C)
+        start = gl.maximum(gl.minimum(start, tile.blocks), 1)
+        stop = gl.maximum(stop, start)
+        state = operand.within_tile(p, rings.q.data.dtype, acc), acc, sums
+        state = _steps(n, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
+        if C.optimistic:
+            state, careful = _optimistic_steps(n, rings, q_slot, state, careful, item, start, stop, CONSUMER, C)
+        else:
+            state = _steps(n, rings, tile, q_slot, state, item, start, stop, False, CONSUMER, C)
+        if C.windowed:
+            state = _steps(n, rings, tile, q_slot, state, item, stop, tile.blocks, True, CONSUMER, C)
+        p, acc, peak, total = operand.between_tiles(state[0]), state[1], state[2].peak, state[2].total
+        release(rings.q, q_slot, True)
+        signal(
+            rings.tiles.ring.empty, slot_of(rings.tiles.ring.empty, index - 1), has_v
+        )  # `let_go`: the warps just met
+        index, item, blocks_before = index + 1, item + tile.blocks, tile.blocks
+
+
+@gluon.jit
+def prefill(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, keys: gl.tensor, values: gl.tensor) -> None:
+    declare_vote()
+    Q_SLOTS: gl.constexpr = C.query_stages * C.consumers
+    q = new_ring(gl.allocate_shared_memory(keys.dtype, [Q_SLOTS, ROWS, C.dv], SWIZZLED), Q_SLOTS, 32, 1)
+    k = new_ring(gl.allocate_shared_memory(keys.dtype, [C.stages, C.keys, C.dv], SWIZZLED), C.stages, 1, C.consumers)
+    v = new_ring(gl.allocate_shared_memory(keys.dtype, [C.stages, C.keys, C.dv], SWIZZLED), C.stages, 1, C.consumers)
+    rings, landed = _Rings(new_tiles(C.consumers + 3), q, k, v), new_barriers(C.stages, 1)
+    v_table = t.block_table if t.value_block_table is None else t.value_block_table
+    v_strides = s.block_table if t.value_block_table is None else s.value_block_table
+    hopper.fence_async_shared()
+    begin(C)
+
+    # The first role gets the registers that the others leave: as many as the other consumers.
+    if C.consumers == 2:
+        gl.warp_specialize([
+            (_attend, (t, s, n, rings, 0, C)),
+            (_attend, (t, s, n, rings, 1, C)),
+            (_load_pages, (t.block_table, s.block_table, n, rings.tiles, k, keys, None, C)),
+            (_load_pages, (v_table, v_strides, n, rings.tiles, v, values, landed, C)),
+            (_load_queries, (t, s, rings, C)),
+            (schedule, (t, n, rings.tiles, C)),
+        ], [4, 1, 1, 1, 1], [232, 40, 40, 40, 40])  # fmt: skip
+    else:
+        gl.warp_specialize([
+            (_attend, (t, s, n, rings, 0, C)),
+            (_attend, (t, s, n, rings, 1, C)),
+            (_attend, (t, s, n, rings, 2, C)),
+            (_load_pages, (t.block_table, s.block_table, n, rings.tiles, k, keys, None, C)),
+            (_load_pages, (v_table, v_strides, n, rings.tiles, v, values, landed, C)),
+            (_load_queries, (t, s, rings, C)),
+            (schedule, (t, n, rings.tiles, C)),
+        ], [4, 4, 1, 1, 1, 1], [160, 160, 32, 32, 32, 32])  # fmt: skip

@@ -1,0 +1,53 @@
+"""Writes a tile's result: to the output, or as pieces in the layout that the portable `_results` joins."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...common import at2
+from ..results import head_options, normalise, peaks
+from .softmax import ROWS
+from .tiles import Tile, row_pointers, tile_rows
+
+
+@gluon.jit
+def _pieces(tile: Tile, token: gl.tensor, head: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return tile.piece + (token * (C.kv_heads * C.group) + head) * tile.splits
+
+
+@gluon.jit
+def finish_rows(
+    t: gl.tuple, s: gl.tuple, n: gl.tuple, tile: Tile, first_row: gl.constexpr, ended: gl.tuple, C: gl.constexpr
+) -> gl.tensor:
+    """Writes the rows' LSE, or their pieces' peaks and totals. Returns the accumulator's factor."""
+    peak, total, unit = ended
+    token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, peak.type.layout), C)
+    if tile.splits > 1:
+        pieces = peaks(t, n, C) + _pieces(tile, token, head, C)
+        gl.store(pieces, peak, exists)
+        gl.store(pieces + n.pieces, total, exists)
+    else:
+        factor, lse = normalise(head_options(t, s, n, head, exists, C), peak, total)
+        unit *= factor
+        if t.lse is not None:
+            gl.store(at2(t.lse, s.lse, tile.q_start + token, head), lse, exists)
+    return unit
+
+
+@gluon.jit
+def write_piece(
+    t: gl.tuple, tile: Tile, first_row: gl.constexpr, CHANNEL: gl.constexpr, acc: gl.tensor, C: gl.constexpr
+) -> None:
+    layout: gl.constexpr = acc.type.layout
+    token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
+    channels = CHANNEL + gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))
+    gl.store((t.scratch + _pieces(tile, token, head, C) * C.dv)[:, None] + channels[None, :], acc, exists[:, None])
+
+
+@gluon.jit
+def write_output(
+    t: gl.tuple, s: gl.tuple, tile: Tile, first_row: gl.constexpr, CHANNEL: gl.constexpr, result: gl.tensor,
+    C: gl.constexpr,
+) -> None:  # fmt: skip
+    layout: gl.constexpr = result.type.layout
+    pointers, exists = row_pointers(t.out, s.out, tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
+    gl.store(pointers + CHANNEL + gl.arange(0, result.shape[1], gl.SliceLayout(0, layout))[None, :], result, exists)

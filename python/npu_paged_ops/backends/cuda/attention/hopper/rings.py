@@ -1,0 +1,108 @@
+"""Rings of buffers in shared memory, which join a program's roles. Item n lies in slot n % slots."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from ...runtime.gluon import ARRIVAL_MEETS, barrier
+
+WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # a tile is [channels / 64][rows][64]
+SWIZZLE = gl.constexpr(64)  # channels in one swizzled row of 128 bytes
+
+
+class Ring(NamedTuple):
+    data: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def new_barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(count):
+        mbarrier.init(barriers.index(i), arrivals)
+    return barriers
+
+
+@gluon.jit
+def new_ring(
+    data: gl.shared_memory_descriptor, slots: gl.constexpr, writers: gl.constexpr, readers: gl.constexpr
+) -> Ring:
+    return Ring(data, new_barriers(slots, writers), new_barriers(slots, readers))
+
+
+@gluon.jit
+def slot_of(barriers: gl.shared_memory_descriptor, item: gl.tensor) -> gl.tensor:
+    return (gl.to_tensor(item).to(gl.uint32) % barriers.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def wait(barriers: gl.shared_memory_descriptor, item: gl.tensor, laps_back: gl.constexpr, pred: gl.tensor) -> gl.tensor:
+    slot, lap = slot_of(barriers, item), (gl.to_tensor(item).to(gl.uint32) // barriers.shape[0]).to(gl.int32)
+    mbarrier.wait(barriers.index(slot), lap & 1 ^ laps_back, pred)
+    return slot
+
+
+@gluon.jit
+def wait_full(ring: Ring, item: gl.tensor, pred: gl.tensor = True) -> gl.tensor:
+    return wait(ring.full, item, 0, pred)
+
+
+@gluon.jit
+def wait_empty(ring: Ring, item: gl.tensor) -> gl.tensor:
+    return wait(ring.empty, item, 1, True)
+
+
+@gluon.jit
+def signal(barriers: gl.shared_memory_descriptor, slot: gl.tensor, pred: gl.tensor = True) -> None:
+    """One thread arrives for its role, whose warps must have met since they last touched what the barrier guards."""
+    mbarrier.expect(barriers.index(slot), 0, pred)  # `arrive` would make them meet again
+
+
+@gluon.jit
+def release(ring: Ring, slot: gl.tensor, pred: gl.tensor) -> None:
+    """Frees a slot. PTX promises only that a warp's wait covers its own part of a wgmma, so the warps meet first."""
+    if not ARRIVAL_MEETS:
+        barrier()
+    signal(ring.empty, slot, pred)
+
+
+@gluon.jit
+def publish() -> None:
+    """Orders a role's own use of shared memory before later use by wgmma or the copy engine."""
+    hopper.fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def uniform(x: gl.tensor) -> gl.tensor:
+    """PTX: a shuffle shows ptxas that a warp agrees on x, so that what follows can live in uniform registers."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
+def declare_vote() -> None:
+    """PTX: the register of `any_in_warp`. A kernel calls this once, first."""
+    gl.inline_asm_elementwise(".reg .pred vote;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def any_in_warp(x: gl.tensor) -> gl.tensor:
+    """A scalar for an `if` that each warp decides for itself, so its body must not make warps meet. `x` is two bools
+    a thread. PTX: Gluon reduces to a scalar only across all warps, so a named register carries the vote."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; setp.ne.or.b32 p, $3, 0, p; vote.sync.any.pred vote, p, -1; }",
+        "=r,=r,r,r", [x.to(gl.int32)], gl.int32, False, 2,
+    )  # fmt: skip
+    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, vote;", "=r", [], gl.int32, False, 1) != 0
+
+
+@gluon.jit
+def rolled(trips: gl.constexpr) -> gl.tensor:
+    """Hides a trip count from the unroller: unrolled producers slow the consumers that share their SM."""
+    return uniform(trips) if trips > 1 else 1

@@ -1,0 +1,120 @@
+"""Plans the Hopper kernels."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from npu_paged_ops.ops.attention import AttentionCall
+
+from ...runtime.driver import Boxes
+from ...runtime.gpu import Gpu
+from ...runtime.plan import Kernel, Plan, Work
+from ...settings import cdiv
+from ..problem import plan_schedule
+from ..results import JOIN_REGISTERS, join_lanes
+from . import work_list
+from .join import join_work
+from .mla import mla
+from .prefill import prefill
+
+_SPLIT_WAVES = 4  # the scratch has room for this many full pieces an SM
+_LEAST_SPLIT = 512  # keys; no shorter context repays the launch of a join
+
+
+@dataclass(frozen=True)
+class _Constants:
+    kv_heads: int
+    group: int
+    page: int
+    dv: int
+    dv_padded: int
+    causal: bool
+    windowed: bool
+    capped: bool
+    rough_tanh: bool
+    bfloat16: bool
+    optimistic: bool  # clear blocks skip the search for a maximum, until a warp meets one that needed it
+    rows: int  # in a tile
+    keys: int  # in a block
+    early_keys: int  # of a block, weighed while the previous block's P V runs
+    box: int  # keys in one copy
+    consumers: int
+    stages: int  # blocks of K, and of V, in shared memory
+    query_stages: int
+    piece_cost: float  # writing and reading a full piece, in blocks
+    dependent_launch: bool = True
+
+
+def _constants(call: AttentionCall, is_mla: bool) -> _Constants:
+    _, page, kv_heads, dv = call.value_cache.shape
+    if is_mla:  # small boxes keep the rows to clean few, in blocks that are a third of shared memory
+        consumers, keys, stages, query_stages, box, piece_cost = 1, 64, 0, 0, 16, 3.0
+    elif dv == 64:  # the softmax outlasts the products, and it takes a third consumer to keep the tensor cores fed
+        consumers, keys, stages, query_stages, box, piece_cost = 3, 128, 3, 2, 64, 2.0
+    elif dv == 128:
+        consumers, keys, stages, query_stages, box, piece_cost = 2, 128, 2, 2, 64, 2.0
+    else:  # the accumulator takes half of the registers, and one tile of queries a third of shared memory
+        consumers, keys, stages, query_stages, box, piece_cost = 2, 64, 2, 1, 64, 4.0
+    bfloat16, capped = call.query.dtype == torch.bfloat16, call.softcap is not None
+    optimistic = bfloat16 and dv == 128  # at 64 the second look at the scores would spill, and at 256 it saves nothing
+    return _Constants(
+        kv_heads=kv_heads,
+        group=call.query.shape[1] // kv_heads,
+        page=page,
+        dv=dv,
+        dv_padded=dv,
+        causal=call.causal,
+        windowed=call.window is not None,
+        capped=capped,
+        rough_tanh=capped and bfloat16 and call.lse is None,
+        bfloat16=bfloat16,
+        optimistic=optimistic,
+        rows=64 * consumers,
+        keys=keys,
+        early_keys=0 if consumers == 3 else keys * (3 if optimistic else 4) // 8,
+        box=math.gcd(page, box),
+        consumers=consumers,
+        stages=stages,
+        query_stages=query_stages,
+        piece_cost=piece_cost,
+    )
+
+
+def _boxes(cache: Tensor, box: int) -> Boxes:
+    strides = [2 * cache.stride(axis) if axis == 0 or cache.shape[axis] > 1 else 16 for axis in range(3)]
+    return Boxes(tuple(cache.shape[1:]), tuple(strides), (1, box, 1, 64))
+
+
+def plan_hopper(call: AttentionCall, gpu: Gpu) -> Plan:
+    rope_cache = call.rope_cache
+    is_mla = rope_cache is not None
+    c, sms, join_rows = _constants(call, is_mla), gpu.sms, work_list.JOIN_ROWS.value
+    second = ("value_cache", call.value_cache) if rope_cache is None else ("rope_cache", rope_cache)
+    maps = [(name, _boxes(cache, c.box)) for name, cache in (("key_cache", call.key_cache), second)]
+    kernels = [
+        Kernel(work_list.list_work, c, warps=4),
+        Kernel(mla if is_mla else prefill, c, warps=4, maps=maps, may_stream=True),
+        Kernel(join_work, c, warps=join_rows, registers=JOIN_REGISTERS),
+    ]
+
+    def work(n: dict[str, int]) -> Work:
+        batch, tokens, rows = n["batch"], n["tokens"], n["query_rows"]
+        span = min(n["capacity"], n["window"] + c.rows) if c.windowed else n["capacity"]
+        blocks = cdiv(span, c.keys) + c.windowed  # the most in a tile; a window may begin within a block
+        least_tiles = rows // c.rows
+        may_split = span > _LEAST_SPLIT and blocks * sms > least_tiles  # or no tile can outweigh an SM's share
+        most_splits = min(blocks, work_list.GROUP.value) if may_split else 1
+        pieces = min(rows * most_splits, _SPLIT_WAVES * sms * c.rows) if most_splits > 1 else 0
+        tiles = (tokens * c.group // c.rows + min(batch + 1, tokens)) * c.kv_heads
+        most_items = min(tiles * most_splits, tiles + pieces)
+        lanes = join_lanes(rows, c.dv, gpu)
+        # A sequence's few tiles run side by side. With many, L2 must keep its keys for those that come later.
+        streaming = int(tokens * c.group <= batch * c.rows * (8 if is_mla else 1))
+        n |= {"sms": sms, "pieces": pieces, "most_items": most_items, "lanes": lanes, "streaming": streaming}
+        joiners = min(rows // join_rows + batch, pieces, 2 * sms // lanes) * lanes
+        list_size = work_list.ENTRIES.value + (batch + 1) * work_list.ENTRY.value
+        return Work(n, [min(tokens, 1), min(most_items, sms), joiners], pieces * (c.dv + 2) + list_size)
+
+    return plan_schedule(call, gpu, (kernels, work))

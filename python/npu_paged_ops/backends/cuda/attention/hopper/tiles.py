@@ -1,0 +1,112 @@
+"""What passes between the scheduler and a program's other roles: a ring of tiles."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from ...common import at2, split_rows
+from ...runtime.gluon import barrier
+from .rings import (
+    PLAIN,
+    WARP,
+    Ring,
+    new_barriers,
+    new_ring,
+    signal,
+    slot_of,
+    uniform,
+    wait_empty,
+    wait_full,
+)
+
+_CLAIM_AHEAD = gl.constexpr(2)  # blocks left to load when the next tile is claimed: any earlier balances worse
+_FIELDS, _PITCH, _SLOTS = gl.constexpr(10), gl.constexpr(16), gl.constexpr(4)
+
+
+class Tile(NamedTuple):
+    blocks: gl.tensor  # at least 1; 0 ends the stream
+    last_block: gl.tensor  # blocks are visited from this one down, so that the masked ones come first
+    seq: gl.tensor
+    kv_head: gl.tensor
+    row: gl.tensor  # the first packed row, within the sequence
+    q_start: gl.tensor
+    q_len: gl.tensor
+    kv_len: gl.tensor
+    piece: gl.tensor  # of the sequence's first row
+    splits: gl.tensor  # 1: the result goes straight to the output
+
+
+class Tiles(NamedTuple):
+    ring: Ring
+    claim: gl.shared_memory_descriptor  # a barrier: the loader is near the end of its tile
+
+
+@gluon.jit
+def new_tiles(readers: gl.constexpr) -> Tiles:
+    fields = gl.allocate_shared_memory(gl.int32, [_SLOTS * _PITCH, 1], PLAIN)
+    return Tiles(new_ring(fields, _SLOTS, 1, readers), new_barriers(1, 1))
+
+
+@gluon.jit
+def reread_tile(tiles: Tiles, index: gl.tensor) -> Tile:
+    """A tile that this role has not let go of. Reading it again spares the registers that would hold it."""
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    first = slot_of(tiles.ring.full, index) * _PITCH
+    fields: gl.tuple = ()
+    for i in gl.static_range(_FIELDS):
+        fields += (gl.sum(tiles.ring.data.index(first + i).load(layout), 0),)
+    return Tile(*fields)
+
+
+@gluon.jit
+def hold_tile(tiles: Tiles, index: gl.tensor) -> Tile:
+    wait_full(tiles.ring, index)
+    x = reread_tile(tiles, index)
+    return Tile(
+        uniform(x.blocks), uniform(x.last_block), uniform(x.seq), uniform(x.kv_head), uniform(x.row), x.q_start,
+        uniform(x.q_len), uniform(x.kv_len), x.piece, x.splits,
+    )  # fmt: skip
+
+
+@gluon.jit
+def let_go(tiles: Tiles, index: gl.tensor) -> None:
+    barrier()
+    mbarrier.arrive(tiles.ring.empty.index(slot_of(tiles.ring.full, index)))
+
+
+@gluon.jit
+def take_tile(tiles: Tiles, index: gl.tensor) -> Tile:
+    tile = hold_tile(tiles, index)
+    let_go(tiles, index)
+    return tile
+
+
+@gluon.jit
+def ask_for_next(tiles: Tiles, tile: Tile, step: gl.tensor) -> None:
+    """One loader calls this before each block of a tile."""
+    signal(tiles.claim, 0, step == gl.maximum(tile.blocks - 1 - _CLAIM_AHEAD, 0))
+
+
+@gluon.jit
+def tile_rows(tile: Tile, rows: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """The token within the sequence and the head of each of a tile's `rows`, and whether it exists."""
+    token, member = split_rows(tile.row + rows, C.group)
+    return token, tile.kv_head * C.group + member, token < tile.q_len
+
+
+@gluon.jit
+def row_pointers(x: gl.tensor, strides: gl.tuple, tile: Tile, rows: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """[rows, 1] pointers into the queries or the output, and which of those rows exist."""
+    token, head, exists = tile_rows(tile, rows, C)
+    return at2(x, strides, tile.q_start + token, head)[:, None], exists[:, None]
+
+
+@gluon.jit
+def post(tiles: Tiles, index: gl.tensor, fields: gl.tuple) -> None:
+    slot = wait_empty(tiles.ring, index)
+    for i in gl.static_range(len(fields)):
+        tiles.ring.data.index(slot * _PITCH + i).store(gl.full([1], fields[i], gl.int32, WARP))
+    barrier()
+    mbarrier.arrive(tiles.ring.full.index(slot))

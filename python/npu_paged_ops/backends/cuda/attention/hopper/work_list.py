@@ -1,0 +1,179 @@
+"""Lists a batch's work on the device. Plain Triton.
+
+For each KV head, a sequence's queries are packed into rows ordered (token, head of the group) and cut into tiles of
+`C.rows`. A tile's keys are cut into blocks of `C.keys`, and those may be split into pieces. A work item is one piece
+of one tile. Rows that belong to no sequence form one more, with no keys.
+
+The list follows the pieces in the scratch, as int32:
+
+    header    the count of claimed items, and of batches of JOIN_ROWS rows to join
+    joins     GROUP x (stop batch, first token, first piece, splits, rows), for the sequences that are split
+    entries   (batch + 1) x ENTRY, the dearest items first within each GROUP of sequences
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ...common import at
+from ..problem import context_length
+from ..results import notes
+
+GROUP = tl.constexpr(128)  # sequences sorted together; also the most that are split, and the most pieces of a tile
+ENTRY, JOIN = tl.constexpr(8), tl.constexpr(5)  # fields
+CLAIMED, JOINED, JOINS, ENTRIES = (tl.constexpr(i) for i in (0, 1, 8, 8 + JOIN.value * GROUP.value))
+JOIN_ROWS = tl.constexpr(8)  # in a program; few programs make a join with nothing to do cheap
+_COST_OF_JOINING = tl.constexpr(2.0)  # of having anything to join, in blocks like every cost here
+
+
+class Entry(NamedTuple):
+    stop_item: tl.tensor
+    first_item: tl.tensor
+    seq: tl.tensor
+    q_start: tl.tensor
+    q_len: tl.tensor
+    kv_len: tl.tensor
+    first_piece: tl.tensor
+    splits: tl.tensor
+
+
+class _Sequences(NamedTuple):
+    q_start: tl.tensor
+    q_len: tl.tensor
+    kv_len: tl.tensor
+    tiles: tl.tensor  # over all KV heads
+    lightest: tl.tensor  # blocks of the first tile
+    heaviest: tl.tensor  # and of the last; 0 without queries
+
+
+@triton.jit
+def block_range(n: tl.tuple, row: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The first block, and the count of blocks, that the tile at `row` sees."""
+    stop, first = kv_len, kv_len * 0
+    if C.causal:
+        stop = kv_len - q_len + tl.minimum((row + C.rows - 1) // C.group + 1, q_len)
+    if C.windowed:
+        first = tl.maximum(kv_len - q_len + row // C.group + 1 - n.window, 0) // C.keys
+    return first, tl.maximum((stop + C.keys - 1) // C.keys - first, 1)
+
+
+@triton.jit
+def _read(t: tl.tuple, s: tl.tuple, n: tl.tuple, seqs: tl.tensor, C: tl.constexpr) -> _Sequences:
+    """A wild offset leaves its sequences out."""
+    if t.cu_seqlens_q is None:
+        q_start, q_len = seqs, (seqs < n.batch).to(tl.int32)
+    else:
+        start = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seqs), seqs <= n.batch, 0).to(tl.int64)
+        stop = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seqs + 1), seqs < n.batch, 0).to(tl.int64)
+        stop = tl.where(seqs == n.batch, n.tokens, stop)
+        sane = (start >= 0) & (start <= stop) & (stop <= n.tokens)
+        q_start, q_len = start.to(tl.int32), tl.where(sane, stop - start, 0).to(tl.int32)
+    kv_len = context_length(t, s, n, seqs)
+    row_tiles = tl.cdiv(q_len * C.group, C.rows)
+    lightest = block_range(n, 0, q_len, kv_len, C)[1]
+    heaviest = tl.maximum(block_range(n, (row_tiles - 1) * C.rows, q_len, kv_len, C)[1], lightest)
+    return _Sequences(q_start, q_len, kv_len, row_tiles * C.kv_heads, lightest, tl.where(q_len > 0, heaviest, 0))
+
+
+@triton.jit
+def _add6(
+    a0: tl.tensor, a1: tl.tensor, a2: tl.tensor, a3: tl.tensor, a4: tl.tensor, a5: tl.tensor,
+    b0: tl.tensor, b1: tl.tensor, b2: tl.tensor, b3: tl.tensor, b4: tl.tensor, b5: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    return a0 + b0, a1 + b1, a2 + b2, a3 + b3, a4 + b4, a5 + b5
+
+
+@triton.jit
+def _extremes(high_a: tl.tensor, low_a: tl.tensor, high_b: tl.tensor, low_b: tl.tensor) -> tl.tuple:
+    return tl.maximum(high_a, high_b), tl.minimum(low_a, low_b)
+
+
+@triton.jit
+def _piece_limit(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """The most blocks in a piece.
+
+    Every count of pieces for the heaviest tile is tried against three bounds on the finishing time: all work spread
+    evenly; the whole waves that the items take; and the heaviest piece alone.
+    """
+    lanes = tl.arange(0, GROUP)
+    tops = lanes * 0
+    for base in range(0, n.batch, GROUP):
+        tops = tl.maximum(tops, _read(t, s, n, base + lanes, C).heaviest)
+    top = tl.maximum(tl.max(tops), 1)
+
+    zero = lanes * 0.0
+    tiles, blocks, remnants, big_tiles, big_blocks, big_rows = zero, zero, zero, zero, zero, zero
+    for base in range(0, n.batch, GROUP):
+        x = _read(t, s, n, base + lanes, C)
+        big = (2 * x.heaviest > top).to(tl.float32)  # lighter tiles only fill the gaps between these
+        tiles += x.tiles
+        blocks += x.tiles * (x.lightest + x.heaviest).to(tl.float32) / 2
+        remnants += x.tiles * tl.minimum(2 - 2 * x.heaviest / top, 0.5)  # what rounding up adds to their pieces
+        big_tiles += big * x.tiles
+        big_blocks += big * x.tiles * x.lightest
+        big_rows += big * x.q_len * (C.kv_heads * C.group)
+    sums = tl.reduce((tiles, blocks, remnants, big_tiles, big_blocks, big_rows), 0, _add6)
+    all_tiles, all_blocks, big_count = tl.maximum(sums[0], 1.0), sums[1], tl.maximum(sums[3], 1.0)
+
+    splits, whole = (lanes + 1).to(tl.float32), lanes == 0
+    extra = tl.where(whole, 0.0, 1 + C.piece_cost * sums[5] / (big_count * C.rows))  # to start, write and read a piece
+    pieces = tl.maximum(tl.minimum(all_blocks * splits / top + sums[2], all_tiles * splits), all_tiles)
+    items = tl.where(whole, big_count, pieces)
+    even = (all_blocks + all_tiles + big_count * splits * extra) / n.sms
+    waves = tl.ceil((items - 0.5) / n.sms) * (tl.where(whole, sums[4], all_blocks) / items + extra)
+    alone = tl.ceil((top - 0.5) / splits) + extra
+    time = tl.maximum(tl.maximum(even, waves), alone) + tl.where(whole, 0.0, _COST_OF_JOINING)
+    fits = whole | (sums[5] * splits <= n.pieces)
+    # Positive floats order like their bits, whose lowest make room for the candidate.
+    best = tl.min(tl.where(fits, time.to(tl.int32, bitcast=True) & -GROUP | lanes, 0x7FFFFFFF)) % GROUP
+    return tl.cdiv(top, best + 1)
+
+
+@triton.jit
+def list_work(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+    """One program."""
+    gdc_launch_dependents()
+    gdc_wait()
+    header, lanes = notes(t, n, C), tl.arange(0, GROUP)
+    limit = _piece_limit(t, s, n, C)
+    zero = tl.cast(0, tl.int32)
+    items_before, pieces_before, joined, joins = zero, zero, zero, zero
+
+    for base in range(0, n.batch + 1, GROUP):
+        seqs = base + lanes
+        heaviest = _read(t, s, n, seqs, C).heaviest
+        top, bottom = tl.reduce((heaviest, tl.where(heaviest > 0, heaviest, 1 << 30)), 0, _extremes)
+        if top > bottom:
+            cost = tl.minimum(tl.cdiv(heaviest, tl.maximum(tl.cdiv(heaviest, limit), 1)), (1 << 23) - 1)
+            seqs = base + (tl.sort(lanes - cost * GROUP) & (GROUP - 1))
+        x = _read(t, s, n, seqs, C)
+        splits, first_piece = lanes * 0 + 1, lanes * 0
+        if top > limit:
+            splits = tl.maximum(tl.cdiv(x.heaviest, limit), 1)
+            rows = tl.where(splits > 1, x.q_len * (C.kv_heads * C.group), 0)
+            wanted = tl.minimum(rows, n.pieces + 1) * splits
+            stop_piece, join = pieces_before + tl.cumsum(wanted, 0), joins + tl.cumsum((splits > 1).to(tl.int32), 0)
+            granted = (splits > 1) & (stop_piece <= n.pieces) & (join <= GROUP)
+            splits, first_piece, rows = tl.where(granted, splits, 1), stop_piece - wanted, tl.where(granted, rows, 0)
+            stop_batch = joined + tl.cumsum(tl.cdiv(rows, JOIN_ROWS), 0)
+            fields = stop_batch, x.q_start, first_piece, splits, rows
+            for i in tl.static_range(JOIN):
+                tl.store(header + JOINS + (join - 1) * JOIN + i, fields[i], granted)
+            # A refusal is final, so the granted joins have no gaps between them.
+            pieces_before = tl.minimum(tl.max(stop_piece), n.pieces + 1)
+            joins, joined = tl.max(join), tl.max(stop_batch)
+
+        items = tl.where(x.tiles <= n.most_items, x.tiles * splits, 0)
+        # Only overlapping offsets can pass `n.most_items`. Their items are dropped, so that no count overflows.
+        stops = items_before + tl.cumsum(items.to(tl.int64), 0)
+        stop_item, first_item = tl.minimum(stops, n.most_items).to(tl.int32), (stops - items).to(tl.int32)
+        entry = Entry(stop_item, first_item, seqs, x.q_start, x.q_len, x.kv_len, first_piece, splits)
+        for i in tl.static_range(ENTRY):
+            tl.store(header + ENTRIES + (base + lanes) * ENTRY + i, entry[i], base + lanes <= n.batch)
+        if base + GROUP <= n.batch:
+            items_before = tl.max(stop_item)
+
+    tl.store(header + CLAIMED, 0)
+    tl.store(header + JOINED, joined)

@@ -1,0 +1,186 @@
+"""Plans the portable kernels."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from npu_paged_ops.ops.attention import AttentionCall
+
+from ...runtime.compiler import KernelTooLarge
+from ...runtime.gpu import Gpu
+from ...runtime.plan import Kernel, Plan, Work, is_aligned
+from ...settings import cdiv, power_of_2_above, power_of_2_below
+from ..problem import LEAST_FACTOR, Schedule, plan_schedule
+from ..results import JOIN_REGISTERS, join_lanes
+from .settings import Settings, Shape, choose, share_count, split_count
+from .split_kv import attend_tiles, join_tiles
+from .stream_k import NOTE, attend_shares, join_shares
+
+_INVARIANT_SPLITS = 32  # enough to fill a GPU with one long sequence of 8 KV heads
+_LEAST_PIECE = 512  # keys; writing and joining a shorter piece costs more than it saves
+
+
+@dataclass(frozen=True)
+class _Part:
+    start: int
+    width: int  # a power of two
+    stop: int  # the head's size, which start + width may pass
+
+
+@dataclass(frozen=True)
+class _Parts:
+    each: tuple[_Part, ...]
+    count: int
+    width: int
+
+
+@functools.cache
+def _parts(size: int) -> _Parts:
+    """At most two, each as wide as a tensor core needs."""
+    first = max(power_of_2_below(size), 16)
+    second = max(power_of_2_above(size - first), 16) if size > first else 0
+    widths = (2 * first, 0) if second == first else (first if size else 0, second)
+    each = tuple(_Part(start, width, size) for start, width in zip((0, first), widths, strict=True) if width)
+    return _Parts(each, len(each), sum(widths))
+
+
+@dataclass(frozen=True)
+class _Constants:
+    kv_heads: int
+    group: int
+    page: int
+    key: _Parts
+    rope: _Parts
+    value_parts: _Parts
+    dv: int
+    dv_padded: int
+    one_query: bool
+    causal: bool
+    windowed: bool
+    capped: bool
+    aligned: bool  # tiles start at multiples of their size
+    folded: bool  # the scores need only a positive factor, which the exponential's own multiply-add applies
+    boost: float  # weights are 2^boost times too large, so that float16 does not flush small ones to 0
+    peeled: bool
+    late_sum: bool
+    never_split: bool
+    rows: int
+    tile: int
+    stages: int
+    seq_cost: int
+    least_steps: int  # in a piece of `attend_tiles`
+    dependent_launch: bool
+
+
+def plan_portable(call: AttentionCall, gpu: Gpu) -> Plan:
+    d, dv, rope = call.query.shape[2], call.out.shape[2], 0 if call.q_rope is None else call.q_rope.shape[2]
+    caches = [x for x in (call.key_cache, call.value_cache, call.rope_cache) if x is not None]
+    key_width, value_width = _parts(d).width + _parts(rope).width, _parts(dv).width
+    shape = Shape(
+        group=max(call.query.shape[1] // call.key_cache.shape[2], 1),
+        key_width=key_width,
+        value_width=value_width,
+        itemsize=call.query.itemsize,
+        token_bytes=key_width * call.key_cache.itemsize + (0 if rope else value_width * call.value_cache.itemsize),
+        one_query=call.cu_seqlens_q is None,
+        window=call.window,
+        streamed=all(is_aligned(x) and x.itemsize > 1 for x in caches),
+        even_parts=len({part.width for size in (d, rope, dv) for part in _parts(size).each}) == 1,
+    )
+    settings = choose(shape, gpu, call.batch_invariant)
+    if call.query.shape[1] == 0:
+        return plan_schedule(call, gpu, ([], lambda n: Work(n, [])))
+    while True:
+        try:
+            c = _constants(gpu, call, shape, settings, rope)
+            schedule = _shares(gpu, settings, c) if settings.by_shares else _tiles(gpu, settings, c, call)
+            return plan_schedule(call, gpu, schedule)._replace(in_slices=call.batch_invariant and c.one_query)
+        except KernelTooLarge:
+            smaller = settings.smaller()
+            if smaller is None:
+                raise
+            settings = smaller
+
+
+def _constants(gpu: Gpu, call: AttentionCall, shape: Shape, settings: Settings, rope: int) -> _Constants:
+    _, page, kv_heads, dv = call.value_cache.shape
+    short = call.window is not None and call.window <= _LEAST_PIECE
+    plain = call.softcap is None and call.alibi_slopes is None and call.bias is None and call.k_scale is None
+    return _Constants(
+        kv_heads=kv_heads,
+        group=shape.group,
+        page=page,
+        key=_parts(call.query.shape[2]),
+        rope=_parts(rope),
+        value_parts=_parts(dv),
+        dv=dv,
+        dv_padded=power_of_2_above(dv),
+        one_query=shape.one_query,
+        causal=call.causal,
+        windowed=call.window is not None,
+        capped=call.softcap is not None,
+        aligned=not (shape.one_query and call.window is not None),
+        folded=plain and settings.rows >= 64 and call.score_factor > LEAST_FACTOR,
+        boost=15.0 * (call.value_cache.dtype != torch.bfloat16 and call.query.dtype != torch.float32),
+        peeled=settings.peeled,
+        never_split=not settings.by_shares and (short if shape.one_query else call.batch_invariant),
+        late_sum=settings.rows < 64,
+        rows=settings.rows,
+        tile=settings.tile,
+        stages=settings.stages,
+        seq_cost=settings.seq_cost,
+        least_steps=cdiv(_LEAST_PIECE, settings.tile),
+        dependent_launch=gpu.dependent_launch,
+    )
+
+
+def _shares(gpu: Gpu, settings: Settings, c: _Constants) -> Schedule:
+    heads, units = c.kv_heads * c.group, c.kv_heads * cdiv(c.group, c.rows)
+
+    def work(n: dict[str, int]) -> Work:
+        batch = n["batch"]
+        if batch * (cdiv(n["capacity"], c.tile) + 1 + c.seq_cost) >= (1 << 31) - (1 << 16):
+            raise ValueError(
+                f"block_table must cover fewer than 2^31 tiles of {c.tile} tokens, got {batch} rows of {n['capacity']}"
+            )
+        shares = share_count(units, batch, settings, gpu)
+        joined, pieces = min(batch, shares - 1) * heads, 2 * shares * heads
+        lanes = join_lanes(joined, c.dv, gpu)
+        n |= {"shares": shares, "pieces": pieces, "lanes": lanes, "streaming": 1}
+        return Work(n, [shares * units if batch else 0, joined * lanes], pieces * (c.dv + 2) + shares * NOTE.value)
+
+    join = Kernel(join_shares, c, warps=1, registers=JOIN_REGISTERS)
+    return [Kernel(attend_shares, c, settings.warps, may_stream=True), join], work
+
+
+def _tiles(gpu: Gpu, settings: Settings, c: _Constants, call: AttentionCall) -> Schedule:
+    kernels = [Kernel(attend_tiles, c, settings.warps, settings.registers, may_stream=c.one_query)]
+    if not c.never_split:
+        kernels.append(Kernel(join_tiles, c, warps=1, registers=JOIN_REGISTERS))
+    invariant = call.batch_invariant
+
+    def work(n: dict[str, int]) -> Work:
+        batch, tokens, rows, longest = n["batch"], n["tokens"], n["query_rows"], n["capacity"]
+        tiles = (
+            batch * cdiv(c.group, c.rows) if c.one_query else (tokens * c.group // c.rows + batch + 1) * (tokens > 0)
+        )
+        if not invariant:
+            likely_tiles = max(cdiv(tokens * c.group, c.rows), min(batch, tokens))
+            splits = split_count(likely_tiles * c.kv_heads, settings, gpu)
+        else:  # where a prefill tile's pieces end would depend on which queries share it
+            splits = _INVARIANT_SPLITS if c.one_query else 1
+
+        if c.windowed:
+            longest = min(longest, n["window"] + (0 if c.one_query else c.rows + c.tile))
+        most_pieces = max(min(splits, cdiv(longest, c.least_steps * c.tile)), 1)
+        # An idle program still holds an SM for a microsecond, so in a large batch each takes several pieces.
+        workers = min(most_pieces, cdiv(64 * gpu.sms, max(tiles, 1) * c.kv_heads)) if c.one_query else most_pieces
+        split = most_pieces > 1
+        lanes, pieces = join_lanes(rows, c.dv, gpu), rows * most_pieces * split
+        n |= {"splits": splits, "most_pieces": most_pieces, "workers": workers, "pieces": pieces}
+        n |= {"tiles": tiles, "lanes": lanes, "streaming": 1}
+        programs = [tiles * c.kv_heads * workers, min(rows, 16 * gpu.sms) * lanes * split]
+        return Work(n, programs[: len(kernels)], (pieces * (c.dv + 2) + rows) * split)
+
+    return kernels, work

@@ -1,0 +1,116 @@
+"""Attention for one query a sequence, balanced over the GPU whatever the lengths are.
+
+The visible keys of all sequences are cut into tiles and laid end to end. For each KV head, `n.shares` programs take an
+equal share of that line. Each finds its share from a prefix sum of the lengths, so there is no plan step, and a
+captured graph stays right when they change.
+
+A sequence inside one share is written straight to the output. One that crosses shares leaves a piece in each, which
+`join_shares` joins. So the scratch does not grow with the batch. After the pieces it holds a note for each candidate
+of the join: the sequences or the shares, whichever are fewer. A share's note is about the last sequence to begin in it.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+from ...common import begin
+from ..problem import context_length
+from ..results import head_options, join_pieces, notes
+from .results import join_row, write_pieces, write_rows
+from .softmax import Keys, Rows, attend
+
+SCAN = tl.constexpr(128)  # lengths in a step of the prefix sum; fixed, so that no batch size recompiles
+NOTE = tl.constexpr(3)  # its fields: the count of pieces, the sequence, and that one's first share
+
+
+@triton.jit
+def _oldest(n: tl.tuple, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.maximum(length - n.window, 0) if C.windowed else length * 0
+
+
+@triton.jit
+def _tile_count(n: tl.tuple, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """An empty sequence counts as one tile, so that some program writes its zeros."""
+    return tl.maximum(tl.cdiv(length - _oldest(n, length, C), C.tile), 1) + C.seq_cost
+
+
+@triton.jit
+def _share_size(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    total = tl.zeros([SCAN], tl.int32)
+    for base in range(0, n.batch, SCAN):
+        seqs = base + tl.arange(0, SCAN)
+        total += tl.where(seqs < n.batch, _tile_count(n, context_length(t, s, n, seqs), C), 0)
+    return tl.cdiv(tl.sum(total), n.shares)
+
+
+@triton.jit
+def _seek(t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The sequence that holds `tile`, and its first tile."""
+    seq, first, base = tl.cast(0, tl.int32), tl.cast(0, tl.int32), 0
+    while (seq == base) & (base < n.batch):
+        seqs = base + tl.arange(0, SCAN)
+        tiles = _tile_count(n, context_length(t, s, n, seqs), C)
+        passed = (first + tl.cumsum(tiles, 0) <= tile) & (seqs < n.batch)
+        sums = tl.sum(tl.where(passed, (tiles.to(tl.int64) << 32) + 1, 0))  # two sums for one meeting of the warps
+        seq += sums.to(tl.int32)
+        first += (sums >> 32).to(tl.int32)
+        base += SCAN
+    return seq, first
+
+
+@triton.jit
+def _first_piece(n: tl.tuple, head: tl.tensor, first_share: tl.tensor) -> tl.tensor:
+    """Only one split sequence begins in a share, and k pieces take k - 1 boundaries, so 2 slots a share are enough."""
+    return (head * n.shares + first_share) * 2
+
+
+@triton.jit
+def attend_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+    begin(C)
+    BANDS: tl.constexpr = (C.group + C.rows - 1) // C.rows  # a KV head's queries may fill several tiles
+    unit, share = tl.program_id(0) % (C.kv_heads * BANDS), tl.program_id(0) // (C.kv_heads * BANDS)
+    kv_head, members = unit // BANDS, unit % BANDS * C.rows + tl.arange(0, C.rows)
+    heads, exists = kv_head * C.group + members, members < C.group
+    options = head_options(t, s, n, heads, exists, C)
+
+    size = _share_size(t, s, n, C)
+    share_start, share_stop = share * size, (share + 1) * size
+    seq, first = _seek(t, s, n, share_start, C)
+    by_seq = n.batch < n.shares
+    tl.store(notes(t, n, C) + share * NOTE, 0, (unit == 0) & ~by_seq)
+    while (first < share_stop) & (seq < n.batch):
+        length = context_length(t, s, n, seq)
+        tiles, oldest = _tile_count(n, length, C), _oldest(n, length, C)
+        start = oldest + tl.maximum(share_start - first, 0) * C.tile
+        stop = tl.minimum(oldest + tl.minimum(share_stop - first, tiles) * C.tile, length)
+        if (unit == 0) & (first >= share_start):
+            fields = (first + tiles - 1) // size - share + 1, seq, share
+            for i in tl.static_range(NOTE):
+                tl.store(notes(t, n, C) + tl.where(by_seq, seq, share) * NOTE + i, fields[i])
+
+        zeros = tl.zeros([C.rows], tl.int32)
+        rows = Rows(seq, kv_head, seq + zeros, heads, length - 1 + zeros, exists)
+        partial = attend(t, s, n, rows, Keys(start, start, stop, start, stop), C)
+        if (first >= share_start) & (first + tiles <= share_stop):
+            write_rows(t, s, rows, options, partial, C)
+        else:
+            first_share = first // size
+            write_pieces(t, n, _first_piece(n, heads, first_share) + share - first_share, exists, partial, C)
+        first += tiles
+        seq += 1
+
+
+@triton.jit
+def join_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+    """One program for each candidate, head and lane.
+
+    It lets no kernel launch early: a grid launched while these programs hold registers lands unevenly on the SMs.
+    """
+    if C.dependent_launch:
+        gdc_wait()
+    HEADS: tl.constexpr = C.kv_heads * C.group
+    head, candidate = tl.program_id(0) // n.lanes % HEADS, tl.program_id(0) // n.lanes // HEADS
+    note = notes(t, n, C) + candidate * NOTE
+    count, seq, first_share = tl.load(note), tl.load(note + 1), tl.load(note + 2)
+    if count > 1:
+        join_pieces(t, s, n, (seq, head, _first_piece(n, head, first_share)), count, join_row, C)

@@ -1,0 +1,53 @@
+"""What every attention kernel is told of a problem."""
+
+from collections.abc import Callable
+
+import triton
+import triton.language as tl
+
+from npu_paged_ops.ops._limits import MAX_SIZE
+from npu_paged_ops.ops.attention import AttentionCall
+
+from ..common import at, clamp
+from ..runtime.gpu import Gpu
+from ..runtime.plan import Kernel, Plan, Work, plan
+
+DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "out")
+LEAST_FACTOR = 2.0**-41  # of the scores, for a kernel that needs a positive one. It is below any two moderate floats'
+
+Schedule = tuple[list[Kernel], Callable[[dict[str, int]], Work]]  # the function takes `_integers`
+
+
+def plan_schedule(call: AttentionCall, gpu: Gpu, schedule: Schedule) -> Plan:
+    (kernels, work), page = schedule, call.key_cache.shape[1]
+    # MLA's kernels use the latent that they loaded as K for V too.
+    given = call if call.rope_cache is None else call._replace(value_cache=None)  # type: ignore[arg-type]
+    return plan(given, gpu, DATA, kernels, lambda call: work(_integers(call, page)), _floats)
+
+
+def _integers(call: AttentionCall, page: int) -> dict[str, int]:
+    (tokens, heads, _), (batch, width) = call.query.shape, call.block_table.shape
+    key_blocks = value_blocks = call.key_cache.shape[0]
+    if call.value_block_table is not None:
+        value_blocks = call.value_cache.shape[0]
+        width = min(width, call.value_block_table.shape[1])
+    capacity = width * page if call.bias is None else min(width * page, call.bias.shape[2])
+    return {
+        "batch": batch,
+        "tokens": tokens,
+        "query_rows": tokens * heads,
+        "capacity": capacity if key_blocks and value_blocks else 0,
+        "last_key_block": max(key_blocks - 1, 0),
+        "last_value_block": max(value_blocks - 1, 0),
+        "window": min(call.window or 0, MAX_SIZE),
+    }
+
+
+def _floats(call: AttentionCall) -> dict[str, float]:
+    return {"score_factor": call.score_factor, "value_factor": call.value_factor, "softcap": call.softcap or 0.0}
+
+
+@triton.jit
+def context_length(t: tl.tuple, s: tl.tuple, n: tl.tuple, seq: tl.tensor) -> tl.tensor:
+    """Clamped to what a row of the block table holds; 0 past the batch."""
+    return clamp(tl.load(at(t.context_lens, s.context_lens, seq), seq < n.batch, 0), n.capacity)

@@ -1,0 +1,67 @@
+"""Which kernel serves a problem, and why not a faster one. No batch changes the answer, so none compiles late."""
+
+import functools
+import warnings
+
+import torch
+
+from npu_paged_ops.ops._backend import lacking
+from npu_paged_ops.ops.attention import AttentionCall
+
+from ..runtime import compiler
+from ..runtime.gpu import Gpu
+from ..runtime.plan import LOG, Plan, is_aligned
+from . import hopper
+from .portable.plan import plan_portable
+from .problem import DATA, LEAST_FACTOR
+
+
+def plan(call: AttentionCall, gpu: Gpu) -> Plan:
+    if call.cu_seqlens_q is None and (call.rope_cache is None or call.query.shape[1] <= 32):
+        return plan_portable(call, gpu)  # it only streams memory, which no kernel does faster
+    if need := why_not_hopper(call, gpu):
+        made = plan_portable(call, gpu)
+        LOG.info("the faster Hopper kernel needs %s", need)
+        return made
+    from .hopper.settings import plan_hopper  # which imports Gluon, as the releases that we know have it
+
+    return plan_hopper(call, gpu)
+
+
+def why_not_hopper(call: AttentionCall, gpu: Gpu) -> str | None:
+    """What the Hopper kernel needs and this call lacks, or None if it serves the call."""
+    heads, d = call.query.shape[1:]
+    _, page, _, dv = call.value_cache.shape
+    data = [x for name in DATA if (x := getattr(call, name)) is not None]
+    caches = [x for x in data if x.dim() == 4]
+    needs = {"an sm_90 GPU": gpu.capability == 90, "a head": heads > 0}
+    needs |= {f"a call without {feature}": False for feature in lacking(call, hopper.FEATURES)}
+    if call.rope_cache is None:
+        needs["K and V heads both of 64, 128 or 256"] = d == dv and d in (64, 128, 256)
+    else:
+        needs["a latent of 512 and a rope part of 64"] = (d, call.rope_cache.shape[3]) == (512, 64)
+    needs |= {
+        "float16 or bfloat16": call.query.dtype != torch.float32,
+        "a page size that is a multiple of 8": page % 8 == 0,
+        "rows aligned to 16 bytes": all(map(is_aligned, data)),
+        "caches that are neither empty nor broadcast": all(
+            len(x) > 0 and x.stride(0) > 0 and all(x.stride(i) > 0 or x.shape[i] == 1 for i in (1, 2)) for x in caches
+        ),
+        "a positive scale": call.score_factor > LEAST_FACTOR,
+        "a softcap of at most 128": (call.softcap or 0) <= 128,  # the cap multiplies the error of its tanh
+        "Triton without instrumentation": not compiler.is_instrumented(),
+    }
+    unmet = next((need for need, met in needs.items() if not met), None)
+    if unmet is None and compiler.RELEASE not in compiler.RELEASES:
+        _warn_once(unmet := f"Triton {compiler.RELEASES[0]} to {compiler.RELEASES[-1]}, not {compiler.RELEASE}")
+    return unmet
+
+
+@functools.cache
+def _warn_once(need: str) -> None:
+    warnings.warn(
+        f"npu_paged_ops serves prefill and MLA with its portable kernel, which takes about 1.6 times as long on this "
+        f"GPU, because its Hopper kernels need {need}",
+        RuntimeWarning,
+        stacklevel=1,
+    )

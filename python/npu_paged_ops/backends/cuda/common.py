@@ -1,0 +1,56 @@
+"""Small pieces that every kernel uses. `runtime.plan` explains the arguments t, s, n and C."""
+
+import math
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+LOG2E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def begin(C: tl.constexpr) -> None:
+    """Waits for the kernels before this one, then lets the next be launched. No memory is touched before this."""
+    if C.dependent_launch:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def at(x: tl.tensor, strides: tl.tuple, i: tl.tensor) -> tl.tensor:
+    return x + i.to(tl.int64) * strides[0]
+
+
+@triton.jit
+def at2(x: tl.tensor, strides: tl.tuple, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    return x + (i.to(tl.int64) * strides[0] + j.to(tl.int64) * strides[1])
+
+
+@triton.jit
+def at3(x: tl.tensor, strides: tl.tuple, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> tl.tensor:
+    return x + (i.to(tl.int64) * strides[0] + j.to(tl.int64) * strides[1] + k.to(tl.int64) * strides[2])
+
+
+@triton.jit
+def clamp(x: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """An index of any type as an int32 in 0..high."""
+    return tl.minimum(tl.maximum(x, 0), high.to(x.dtype)).to(tl.int32)
+
+
+@triton.jit
+def split_rows(rows: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """Rows count (token, head) pairs, heads fastest."""
+    rows = rows.to(tl.uint32)
+    return (rows // HEADS).to(tl.int32), (rows % HEADS).to(tl.int32)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2E)
+
+
+@triton.jit
+def finite(peak: tl.tensor) -> tl.tensor:
+    """What to subtract from scores, so that a row with no visible key gives weights of 0 and not NaN."""
+    return tl.where(peak == -math.inf, 0.0, peak)

@@ -1,0 +1,225 @@
+"""Compiles and loads kernels. Everything that relies on Triton's internals is here.
+
+Triton's JIT wrapper is not used. It costs 15 us a launch, and it recompiles when a size or an address happens to be a
+multiple of 16. Here a kernel is specialised on its `Signature` alone.
+"""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import re
+import threading
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+
+from .gpu import Gpu
+
+RELEASE = ".".join(triton.__version__.split(".")[:2])
+# Those that have run on a GPU, as Gluon kernels, rewritten PTX and `parameters` must before they are used.
+RELEASES = ("3.6", "3.7", "3.8", "3.9")
+
+_HASHING = threading.Lock()
+
+
+class KernelTooLarge(RuntimeError):
+    """A kernel, as compiled, needs more shared or tensor memory than its GPU has."""
+
+
+class Pointer(NamedTuple):
+    """All that compiled code knows about a tensor."""
+
+    element: str
+    strides: tuple[int | None, ...]  # None: passed at run time
+    multiple: int  # the address and every stride are multiples of this many elements, 16 bytes; or 0
+
+
+class Signature(NamedTuple):
+    pointers: Any  # a record of Pointer or None; the last is the scratch
+    numbers: Any  # a record of type names
+    constants: Any
+    maps: tuple[tuple[str, tuple[int, ...]], ...]  # the element type and the box of each tensor map
+    streaming_flag: int | None  # the parameter that says whether its asynchronous copies read each byte once
+
+
+class Binary(NamedTuple):
+    function: int
+    threads: int
+    shared_bytes: int
+
+
+def _once(function: Callable[..., Any]) -> Any:
+    """`functools.cache`, where a thread waits for another only if that one is working on the same arguments."""
+    cached, locks = functools.cache(function), collections.defaultdict[Any, threading.Lock](threading.Lock)
+
+    def call(*args: Any) -> Any:
+        with locks[args]:
+            return cached(*args)
+
+    vars(call)["cache_clear"] = cached.cache_clear
+    return call
+
+
+@functools.cache
+def _record_type(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Record", fields)
+
+
+def record(items: Mapping[str, Any]) -> Any:
+    """What a kernel can read by name."""
+    return _record_type(tuple(items))(*items.values())
+
+
+def _as_constexprs(x: Any) -> Any:
+    """The compiler takes a field as a shape or as an argument only if it is wrapped."""
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        x = dataclasses.replace(x, **{name: _as_constexprs(value) for name, value in vars(x).items()})
+    return tuple(map(_as_constexprs, x)) if isinstance(x, tuple) else tl.constexpr(x)
+
+
+def _source(kernel: Any, signature: Signature) -> Any:
+    t: dict[str, str] = {}
+    s: dict[str, Any] = {}
+    fixed: dict[tuple[int, ...], Any] = {(3,): _as_constexprs(signature.constants).value}
+    hints: dict[tuple[int, ...], Any] = {}
+    for i, (name, pointer) in enumerate(signature.pointers._asdict().items()):
+        if pointer is None:
+            t[name] = s[name] = "constexpr"
+            fixed[0, i] = fixed[1, i] = None
+            continue
+        t[name] = f"*{pointer.element}"
+        if pointer.strides:
+            s[name] = tuple("i64" if stride is None else "constexpr" for stride in pointer.strides)
+        if pointer.multiple:
+            hints[0, i] = [["tt.divisibility", 16]]
+        for axis, stride in enumerate(pointer.strides):
+            if stride is not None:
+                fixed[1, i, axis] = stride
+            elif pointer.multiple:
+                hints[1, i, axis] = [["tt.divisibility", pointer.multiple]]
+    arguments = {"t": record(t), "s": record(s), "n": signature.numbers, "C": "constexpr"}
+    if not kernel.is_gluon():
+        return ASTSource(kernel, arguments, fixed, hints)
+
+    from triton.experimental.gluon._runtime import GluonASTSource
+    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    for name, (element, box) in zip(kernel.arg_names[4:], signature.maps, strict=True):
+        arguments[name] = f"tensordesc<{element}{list(box)},{NVMMASharedLayout(128, 16, rank=len(box))!r}>"
+    return GluonASTSource(kernel, arguments, fixed, hints)
+
+
+def _hash_callees_first(function: Any) -> str:
+    """Triton's hash of a function depends on which of its callees were hashed before. In any other order, a process
+    whose calls came in a different sequence would miss the disk cache."""
+    if function.hash is not None:
+        return function.hash
+    names, scope = function.fn.__code__.co_names, function.fn.__globals__
+    found = [scope[name] for name in names if name in scope]
+    found += [vars(module).get(name) for module in found if isinstance(module, types.ModuleType) for name in names]
+    for callee in found:
+        if isinstance(callee, triton.runtime.jit.JITCallable) and callee is not function:
+            _hash_callees_first(callee)
+    return function.cache_key
+
+
+def compile_kernel(
+    kernel: Any, signature: Signature, warps: int, registers: int | None, gpu: Gpu, device: torch.device
+) -> Any:
+    with _HASHING:
+        _hash_callees_first(kernel)  # before a cache hashes it
+    compiled = _compile(kernel, signature, warps, registers, gpu, device)
+    for needed, most, what in (
+        (compiled.metadata.shared, gpu.shared_bytes, "bytes of shared memory"),
+        (compiled.metadata.tmem_size or 0, gpu.tensor_columns, "columns of tensor memory"),
+    ):
+        if needed > most:
+            raise KernelTooLarge(f"{compiled.name} needs {needed} {what}, and this GPU has {most}")
+    return compiled
+
+
+@_once
+def _compile(
+    kernel: Any, signature: Signature, warps: int, registers: int | None, gpu: Gpu, device: torch.device
+) -> Any:
+    """One for each device, since a compiled kernel keeps the handle of the device that loaded it."""
+    # Loops ask for their own stages. Newer releases fuse multiply and add only on request.
+    options = {"num_warps": warps, "maxnreg": registers, "launch_pdl": gpu.dependent_launch}
+    options |= {"num_stages": 1, "enable_fp_fusion": True}
+    target = GPUTarget("cuda", gpu.capability, 32)
+    compiled = triton.compile(_source(kernel, signature), target, options)
+    if signature.streaming_flag is not None and gpu.capability == 90 and RELEASE in RELEASES:
+        _add_eviction_hints(compiled, signature.streaming_flag, target, options)
+    return compiled
+
+
+def _add_eviction_hints(compiled: Any, flag: int, target: Any, options: dict[str, Any]) -> None:
+    """Has L2 evict first what asynchronous copies bring, if the flag is set. Triton 3.6 has no way to ask for that.
+
+    A cache that is read once then leaves queries, tables and partial results in L2, which gains up to 6%.
+    """
+    from triton.runtime.cache import get_cache_manager
+
+    if "ptx" not in compiled.asm:  # TRITON_STORE_BINARY_ONLY
+        return
+    policy = (
+        ".reg .b32 flag, to; .reg .pred once; .reg .b64 first, policy; "
+        f"ld.param.b32 flag, [{compiled.name}_param_{flag}]; setp.ne.b32 once, flag, 0; "
+        "createpolicy.fractional.L2::evict_first.b64 first, 1.0; "
+        "createpolicy.fractional.L2::evict_normal.b64 policy, 1.0; selp.b64 policy, first, policy, once;"
+    )
+    ptx = re.sub(
+        r"(@!?%p\d+ )?(cp\.async\.bulk\.tensor\S+) ([^;]+);",
+        rf"{{ {policy} \1\2.L2::cache_hint \3, policy; }}",
+        compiled.asm["ptx"],
+    )
+    # Given a hint and an address with a part that the whole warp shares, the ptxas of Triton 3.6 emits an illegal
+    # instruction. The maximum hides that part, and changes no address: Hopper reserves the first KiB of shared memory.
+    ptx = re.sub(
+        r"(@!?%p\d+ )?(cp\.async\.cg\.shared\.global) \[ (%r\d+) \+ 0 \]([^;]+);",
+        rf"{{ {policy} max.u32 to, \3, 16; \1\2.L2::cache_hint [to]\4, policy; }}",
+        ptx,
+    )
+    store = get_cache_manager(hashlib.sha256((compiled.hash + ptx).encode()).hexdigest())
+    path = store.get_file("hinted.cubin")
+    if path is None:
+        backend = make_backend(target)
+        path = store.put(backend.make_cubin(ptx, {}, backend.parse_options(options), target.arch), "hinted.cubin")
+    compiled.asm["ptx"] = ptx
+    compiled.asm["cubin"] = compiled.kernel = Path(path).read_bytes()
+
+
+def is_instrumented() -> bool:
+    """Triton's instrumentation adds parameters of its own."""
+    return bool(triton.knobs.compilation.instrumentation_mode)
+
+
+@_once
+def load(compiled: Any, device: torch.device) -> Binary | None:
+    """Loads the kernel on its device. None means that only Triton's public launch, `compiled[grid]`, may start it."""
+    with torch.cuda.device(device):
+        compiled[1, 1, 1]
+    if RELEASE not in RELEASES or is_instrumented():
+        return None
+    return Binary(compiled.function, 32 * compiled.metadata.num_warps, compiled.metadata.shared)
+
+
+def parameters(signature: Signature, leading: list[int], zero: int) -> tuple[list[int], list[int]]:
+    """The addresses of all a kernel's parameters, and which of them are left for the tensor maps.
+
+    `leading` has those of the pointers, the run-time strides and the numbers. A map is followed by a shape and strides
+    that our kernels never read, and the last two parameters are scratch memory that they never ask for.
+    """
+    addresses, map_slots = list(leading), []
+    for _, box in signature.maps:
+        map_slots.append(len(addresses))
+        addresses += [zero] * (1 + 2 * len(box))
+    return [*addresses, zero, zero], map_slots

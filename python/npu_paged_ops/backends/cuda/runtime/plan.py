@@ -1,0 +1,118 @@
+"""The kernels that serve a call. Every kernel is `kernel(t, s, n, C, *tensor_maps)`:
+
+    t   pointers, by tensor name; None for a tensor that the call lacks
+    s   each tensor's strides in elements, by the same names; 0 for an axis of size 1, so that it broadcasts
+    n   numbers, by name: float32, int32 or `Int64`
+    C   a frozen dataclass of compile-time constants
+
+A kernel is specialised only on dtypes, C, the strides of caches and the alignment of data rows.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from . import compiler, driver
+from .compiler import Pointer, record
+from .gpu import INTERPRETING, Gpu
+
+LOG = logging.getLogger("npu_paged_ops")
+
+_ELEMENT_TYPES = {
+    torch.float64: "fp64",
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.int8: "i8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.uint32: "u32",
+}
+
+
+class Int64(int):
+    """A number that a kernel gets in 64 bits."""
+
+
+_NUMBER_TYPES = {int: "i32", Int64: "i64", float: "fp32"}
+
+
+class Kernel(NamedTuple):
+    function: Any
+    constants: Any
+    warps: int
+    registers: int | None = None  # the most for a thread
+    maps: Sequence[tuple[str, driver.Boxes]] = ()  # by tensor name
+    may_stream: bool = False  # the last integer says whether it reads each byte of the caches only once
+
+
+class Work(NamedTuple):
+    """What a call's sizes decide."""
+
+    integers: dict[str, int]
+    programs: Sequence[int]  # of each kernel
+    scratch_floats: int = 0
+
+
+class Plan(NamedTuple):
+    """Serves a family of calls (see `ops._signatures`).
+
+    `work` is asked for each new signature, and `floats` for each new set of options. Both get caches in the
+    caller's layout, and neither may hold on to a tensor.
+    """
+
+    gpu: Gpu
+    pointers: Any  # a record of `Pointer` or None; the last is the scratch, which is new for each call
+    kernels: Sequence[Kernel]
+    signatures: list[compiler.Signature]
+    compiled: list[Any]
+    work: Callable[[Any], Work]
+    floats: Callable[[Any], dict[str, float]]
+    arguments: Mapping[str, str] = {}  # the operator's names, for the tensors that kernels know by another
+    in_slices: bool = False  # the scratch grows with the batch, which may be cut between any two sequences
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether rows can be moved in 16 bytes. The token stride counts even for one token, as it will for more."""
+    strides = [stride for size, stride in zip(x.shape[1:-1], x.stride()[1:-1], strict=True) if size > 1]
+    return x.data_ptr() % 16 == 0 and all(n * x.itemsize % 16 == 0 for n in (*strides, x.stride(0), x.shape[-1]))
+
+
+def _describe(x: Tensor, is_data: bool, gpu: Gpu) -> Pointer:
+    element = "u8" if x.dtype == torch.float8_e4m3fn and not gpu.float8 else _ELEMENT_TYPES[x.dtype]
+    if not is_data:
+        return Pointer(element, (None,) * max(x.dim(), 1), 0)
+    strides: tuple[int | None, ...] = (None,) * (x.dim() - 1)
+    if x.dim() == 4:
+        strides = (x.stride(0), *(x.stride(axis) * (x.shape[axis] > 1) for axis in (1, 2)))
+    return Pointer(element, strides, 16 // x.itemsize if is_aligned(x) else 0)
+
+
+def plan(
+    call: Any, gpu: Gpu, data: Sequence[str], kernels: Sequence[Kernel], work: Callable[[Any], Work],
+    floats: Callable[[Any], dict[str, float]] = lambda call: {},
+) -> Plan:  # fmt: skip
+    """Compiles every kernel, even one that has no programs yet.
+
+    Kernels get all the call's tensors. Those named in `data` have a dense last axis, whose stride is left out.
+    """
+    fields = [name for name, kind in type(call).__annotations__.items() if Tensor in (kind, *get_args(kind))]
+    tensors = {name: getattr(call, name) for name in (*data, *fields)}
+    described = {name: None if x is None else _describe(x, name in data, gpu) for name, x in tensors.items()}
+    pointers = record({**described, "scratch": Pointer("fp32", (), 4)})
+    integers = work(call).integers
+    numbers = record({name: _NUMBER_TYPES[type(x)] for name, x in (integers | floats(call)).items()})
+    last_integer = sum(1 + x.strides.count(None) for x in pointers if x) + len(integers) - 1
+    signatures, compiled = [], []
+    for kernel in () if INTERPRETING else kernels:
+        maps = tuple([(getattr(pointers, name).element, boxes.box) for name, boxes in kernel.maps])
+        flag = last_integer if kernel.may_stream else None
+        signatures.append(signature := compiler.Signature(pointers, numbers, kernel.constants, maps, flag))
+        options = kernel.warps, kernel.registers, gpu, call[0].device
+        compiled.append(compiler.compile_kernel(kernel.function, signature, *options))
+    LOG.info("served by %s", ", ".join(kernel.function.__name__ for kernel in kernels) or "no kernel")
+    return Plan(gpu, pointers, kernels, signatures, compiled, work, floats)

@@ -1,0 +1,29 @@
+"""Private. The reference: every operator in plain PyTorch."""
+
+import torch
+
+from npu_paged_ops.ops._backend import Backend, Kernel, eagerly
+
+from . import attention, cache, merge, mla, rope
+
+_SCALES, _STYLES = "float8 k_scale k_scale_number v_scale v_scale_number", "style=neox style=gptj"
+
+BACKEND = Backend(
+    "reference",
+    {
+        "paged_cache_load": Kernel(cache.paged_cache_load, "float8 seq_starts cumsum"),
+        "paged_cache_store": Kernel(cache.paged_cache_store, f"{_SCALES} value value_cache"),
+        "paged_attention": Kernel(
+            attention.paged_attention,
+            f"{_SCALES} cu_seqlens_q value_block_table lse batch_invariant scale softcap sinks alibi_slopes bias "
+            "causal window",
+        ),
+        "mla_decode": Kernel(mla.mla_decode, "cu_seqlens_q lse batch_invariant scale"),
+        "merge_attention": Kernel(merge.merge_attention),
+        "rope": Kernel(rope.rope, _STYLES),
+        "rope_and_store": Kernel(rope.rope_and_store, f"{_SCALES} {_STYLES} value value_cache"),
+    },
+    # Like a kernel, it then writes inference tensors in any mode.
+    lambda function, call, schema: eagerly(torch.inference_mode()(function), call, schema),
+    checks_values=True,
+)

@@ -1,0 +1,77 @@
+"""A kernel serves only the features that it declares."""
+
+import ast
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import npu_paged_ops
+from npu_paged_ops import backends
+from npu_paged_ops.ops import attention
+from npu_paged_ops.ops._operator import Operator
+from tests import oracle
+from tests.calls import assert_unchanged, snapshot, valid_call
+
+PACKAGE = Path(npu_paged_ops.__file__).parent
+KINDS = {"tensor": "Tensor?", "number": "float?", "flag": "bool"}
+
+
+class MadeUp(
+    NamedTuple("MadeUp", [*attention.AttentionCall.__annotations__.items(), *((name, object) for name in KINDS)])
+):
+    __annotations__ = attention.AttentionCall.__annotations__ | dict.fromkeys(KINDS, object)
+    score_factor, value_factor = attention.AttentionCall.score_factor, attention.AttentionCall.value_factor
+
+
+def made_up_call(query, key_cache, value_cache, block_table, context_lens, out, tensor, number, flag):
+    plain = attention.plain_call(query, key_cache, value_cache, block_table, context_lens, out, None)
+    return MadeUp(*plain, tensor, number, flag)
+
+
+OPERATOR = Operator(
+    "paged_attention.made_up(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
+    "Tensor context_lens, Tensor(a!) out, Tensor? tensor, float? number, bool flag) -> ()",
+    made_up_call,
+    attention._check,
+    attention._check_values,
+    attention._axes,
+)
+OPERATOR.serve(backends.BY_DISPATCH_KEY)
+UNUSED = {"tensor": None, "number": None, "flag": False}
+
+
+@pytest.mark.parametrize(("name", "value"), [("tensor", torch.ones(1)), ("number", 0.0), ("flag", True)])
+def test_every_backend_refuses_a_made_up_option(backend, name, value):
+    case = valid_call("paged_decode")
+    before = snapshot(case)
+    with pytest.raises(NotImplementedError, match=f"{name} is given, which the .* lacks"):
+        backend.call(OPERATOR.overload, **case, **UNUSED | {name: value})
+    assert_unchanged(case, before)
+
+
+def test_calls_that_leave_it_out_are_served(backend):
+    case = valid_call("paged_decode")
+    backend.call(OPERATOR.overload, **case, **UNUSED)
+    oracle.assert_attention(case.pop("out"), oracle.paged_decode(**case))
+
+
+def imports_of(folder):
+    """The modules that a folder's files import, by absolute names."""
+    for path in (PACKAGE / folder).rglob("*.py"):
+        package = path.relative_to(PACKAGE.parent).parts[:-1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                base = [*package[: len(package) + 1 - node.level]] if node.level else []
+                yield from (".".join(filter(None, [*base, node.module, x.name])) for x in node.names)
+            elif isinstance(node, ast.Import):
+                yield from (x.name for x in node.names)
+
+
+@pytest.mark.parametrize("folder", ["ops", "backends/reference", "backends/cuda", "backends/ascend"])
+def test_no_backend_is_imported_but_by_itself(folder):
+    names = list(imports_of(folder))
+    own = f"npu_paged_ops.{folder.replace('/', '.')}"
+    assert any(name.startswith(own) for name in names)
+    assert not [name for name in names if name.startswith("npu_paged_ops.backends") and not name.startswith(own)]
