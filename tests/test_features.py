@@ -23,6 +23,7 @@ class MadeUp(
 ):
     __annotations__ = attention.AttentionCall.__annotations__ | dict.fromkeys(KINDS, object)
     score_factor, value_factor = attention.AttentionCall.score_factor, attention.AttentionCall.value_factor
+    visible = attention.AttentionCall.visible
 
 
 def made_up_call(query, key_cache, value_cache, block_table, context_lens, out, tensor, number, flag):
@@ -35,7 +36,7 @@ OPERATOR = Operator(
     "Tensor context_lens, Tensor(a!) out, Tensor? tensor, float? number, bool flag) -> ()",
     made_up_call,
     attention._check,
-    attention._check_values,
+    attention.check_values,
     attention._axes,
 )
 OPERATOR.serve(backends.BY_DISPATCH_KEY)

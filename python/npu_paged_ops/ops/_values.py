@@ -55,25 +55,7 @@ def _blocks_alternate(a: Tensor, b: Tensor) -> bool:
     return abs(a.data_ptr() - b.data_ptr()) == step == b.stride(0) * b.itemsize
 
 
-def contexts(
-    tables: dict[str, tuple[Tensor, Tensor]],
-    context_lens: Tensor,
-    cu_seqlens_q: Tensor | None,
-    tokens: int,
-    window: int | None = None,
-    bias: Tensor | None = None,
-) -> None:
-    """The lengths of an attention call, then the ids in each named (table, cache)."""
-    lengths = on_host(context_lens)
-    for name, (table, cache) in tables.items():
-        capacity("context_lens", lengths, name, table, cache.shape[1])
-    if bias is not None:
-        within("context_lens", lengths, 0, bias.shape[2], f"bias covers {bias.shape[2]} keys")
-    query_lens = torch.ones_like(lengths)
-    if cu_seqlens_q is not None:
-        starts = on_host(cu_seqlens_q)
-        _refuse("cu_seqlens_q", starts, starts[:1] != 0, "0", ValueError)
-        query_lens = offsets("cu_seqlens_q", starts, tokens, f"the queries have {tokens} rows")
-    oldest = torch.zeros_like(lengths) if window is None else (lengths - query_lens - window + 1).clamp(min=0)
-    for name, (table, cache) in tables.items():
-        pages(name, table, oldest, torch.where(query_lens > 0, lengths, 0), cache)
+def query_lens(cu_seqlens_q: Tensor, tokens: int) -> Tensor:
+    starts = on_host(cu_seqlens_q)
+    _refuse("cu_seqlens_q", starts, starts[:1] != 0, "0", ValueError)
+    return offsets("cu_seqlens_q", starts, tokens, f"the queries have {tokens} rows")

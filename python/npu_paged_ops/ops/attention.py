@@ -158,6 +158,14 @@ class AttentionCall(NamedTuple):
     q_rope: Tensor | None = None  # MLA's, which adds q_rope.rope to the score. Its two caches are both the latent
     rope_cache: Tensor | None = None
 
+    def visible(self, position: Any, length: Any) -> tuple[Any, Any]:
+        """The query at `position` sees those of `length` keys with lo <= j < hi. It takes ints or tensors.
+
+        Neither bound falls as the position grows, and either may lie outside the keys.
+        """
+        lo, hi = (0, length) if self.window is None else (position - self.window + 1, position + self.window)
+        return lo, position + 1 if self.causal else hi
+
     @property
     def score_factor(self) -> float:
         """All that multiplies q.k, apart from a tensor `k_scale`."""
@@ -232,11 +240,21 @@ def _check_options(call: AttentionCall) -> None:
             _checks.same_size("head count (or 1)", "bias", call.bias.shape[1], "query", heads)
 
 
-def _check_values(call: AttentionCall) -> None:
+def check_values(call: AttentionCall) -> None:
     tables = {"block_table": (call.block_table, call.key_cache)}
     if call.value_block_table is not None:
         tables["value_block_table"] = (call.value_block_table, call.value_cache)
-    _values.contexts(tables, call.context_lens, call.cu_seqlens_q, len(call.query), call.window, call.bias)
+    lengths = _values.on_host(call.context_lens)
+    for name, (table, cache) in tables.items():
+        _values.capacity("context_lens", lengths, name, table, cache.shape[1])
+    if call.bias is not None:
+        _values.within("context_lens", lengths, 0, call.bias.shape[2], f"bias covers {call.bias.shape[2]} keys")
+    query_lens = torch.ones_like(lengths)
+    if call.cu_seqlens_q is not None:
+        query_lens = _values.query_lens(call.cu_seqlens_q, len(call.query))
+    oldest = torch.as_tensor(call.visible(lengths - query_lens, lengths)[0], device="cpu").expand_as(lengths)
+    for name, (table, cache) in tables.items():
+        _values.pages(name, table, oldest.clamp(min=0), torch.where(query_lens > 0, lengths, 0), cache)
 
 
 def _axes(call: AttentionCall) -> Axes:
@@ -254,7 +272,7 @@ _OPERATOR = Operator(
     "float? scale, SymInt? window, float? softcap, bool causal, bool batch_invariant, str kv_layout) -> ()",
     AttentionCall,
     _check,
-    _check_values,
+    check_values,
     _axes,
 ).overload
 _TRACED = _numbers.traced(_OPERATOR)
@@ -265,6 +283,6 @@ _PLAIN_DECODE = Operator(
     "Tensor context_lens, Tensor(a!) out, float? scale) -> ()",
     plain_call,
     _check,
-    _check_values,
+    check_values,
     _axes,
 ).overload

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _limits, _numbers, _values
+from npu_paged_ops.ops import _arguments, _checks, _limits, _numbers
 from npu_paged_ops.ops._arguments import Real
 from npu_paged_ops.ops._checks import surely
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops._signatures import Axes
-from npu_paged_ops.ops.attention import AttentionCall, plain_call
+from npu_paged_ops.ops.attention import AttentionCall, check_values, plain_call
 
 
 def mla_decode(
@@ -99,11 +99,6 @@ def _check(call: MlaCall) -> None:
     _checks.attention_outputs(call.out, call.lse, "q_nope", q_nope, "latent_cache", latent)
 
 
-def _check_values(call: MlaCall) -> None:
-    tables = {"block_table": (call.block_table, call.latent_cache)}
-    _values.contexts(tables, call.context_lens, call.cu_seqlens_q, len(call.q_nope))
-
-
 def _axes(call: MlaCall) -> Axes:
     tokens, sequences = ["q_nope", "q_rope", "out", "lse"], ["block_table", "context_lens", "cu_seqlens_q"]
     rows = [tokens + sequences] if call.cu_seqlens_q is None else [tokens, sequences]
@@ -116,7 +111,7 @@ _OPERATOR = Operator(
     "-> ()",
     MlaCall,
     _check,
-    _check_values,
+    lambda call: check_values(call.problem),
     _axes,
 ).overload
 _TRACED = _numbers.traced(_OPERATOR)

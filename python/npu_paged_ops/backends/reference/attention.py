@@ -3,10 +3,12 @@
 Sequences are computed one at a time, in chunks that depend on that sequence alone, so every call is batch invariant.
 """
 
+import bisect
 import functools
 import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +20,13 @@ _MIN_ROWS = 256  # fewer rows than this make a slow matrix product
 _MOST_TERMS = 4096  # keys in one product: a longer running sum in float32 would drop small weights after a large one
 
 Reader = Callable[[int, int, int, slice], tuple[Tensor, Tensor]]  # (seq, start, stop, KV heads) -> K, V
+
+
+class _Chunk(NamedTuple):
+    rows: slice  # of the queries
+    keys: slice  # all that those see
+    shift: int  # row r is at position r + shift
+    length: int  # of the context
 
 
 def gather(cache: Tensor, table_row: Tensor, start: int, stop: int, kv_heads: slice) -> Tensor:
@@ -49,15 +58,15 @@ def attend(call: AttentionCall, read: Reader) -> None:
 
     with torch.autocast(call.query.device.type, enabled=False):
         for seq, (first_row, stop_row) in enumerate(itertools.pairwise(offsets)):
-            length = lengths[seq]
-            shift = length - stop_row  # row r of the queries is at position r + shift
-            blind = first_row if length and not call.causal else min(max(first_row, -shift), stop_row)
+            length, shift = lengths[seq], lengths[seq] - stop_row
+            keys_of = functools.partial(_keys_of, call, shift, length)
+            blind = bisect.bisect(range(stop_row), 0, first_row, key=lambda row: keys_of(row).stop)
             if blind > first_row:
                 _write_empty(call, slice(first_row, blind))
             if blind == stop_row:
                 continue
 
-            oldest = _visible(call, blind + shift, length, length).start
+            oldest = keys_of(blind).start
             head_step = min(max(_CHUNK // ((length - oldest) * max(d, stop_row - blind)), 1), kv_heads)
             row_step = max(max(_CHUNK // (head_step * (length - oldest)), _MIN_ROWS) * kv_heads // heads, 1)
             for head in range(0, kv_heads, head_step):
@@ -65,9 +74,9 @@ def attend(call: AttentionCall, read: Reader) -> None:
                 keys, values = (x.transpose(0, 1).to(dtype) for x in read(seq, oldest, length, band))
                 for row in range(blind, stop_row, row_step):
                     rows = slice(row, min(row + row_step, stop_row))
-                    seen = _visible(call, rows.start + shift, rows.stop + shift, length)
+                    seen = slice(keys_of(rows.start).start, keys_of(rows.stop - 1).stop)
                     held = slice(seen.start - oldest, seen.stop - oldest)
-                    _attend_chunk(call, rows, shift, band, seen, keys[:, held], values[:, held])
+                    _attend_chunk(call, _Chunk(rows, seen, shift, length), band, keys[:, held], values[:, held])
 
 
 def _working_dtype(device: torch.device) -> torch.dtype:
@@ -76,9 +85,9 @@ def _working_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if library.matmul.fp32_precision in ("none", "ieee") else torch.float64
 
 
-def _visible(call: AttentionCall, first: int, stop: int, length: int) -> slice:
-    """The keys that any of the queries at positions first..stop-1 can see."""
-    return slice(0 if call.window is None else max(first - call.window + 1, 0), stop if call.causal else length)
+def _keys_of(call: AttentionCall, shift: int, length: int, row: int) -> slice:
+    lo, hi = call.visible(row + shift, length)
+    return slice(max(lo, 0), min(hi, length))
 
 
 def _write_empty(call: AttentionCall, rows: slice) -> None:
@@ -87,9 +96,9 @@ def _write_empty(call: AttentionCall, rows: slice) -> None:
         call.lse[rows] = -math.inf if call.sinks is None else call.sinks
 
 
-def _attend_chunk(call: AttentionCall, rows: slice, shift: int, band: slice, seen: slice, k: Tensor, v: Tensor) -> None:
-    """The queries `rows` on the KV heads `band` and the keys `seen`. k is [KV heads, keys, D], and v alike."""
-    group = call.query.shape[1] // call.key_cache.shape[2]
+def _attend_chunk(call: AttentionCall, chunk: _Chunk, band: slice, k: Tensor, v: Tensor) -> None:
+    """On the KV heads `band`. k is [KV heads, keys, D], and v alike."""
+    rows, group = chunk.rows, call.query.shape[1] // call.key_cache.shape[2]
     heads = slice(band.start * group, band.stop * group)
 
     q = call.query[rows, heads].transpose(0, 1).to(k.dtype) * call.score_factor  # [heads, rows, D]
@@ -97,7 +106,7 @@ def _attend_chunk(call: AttentionCall, rows: slice, shift: int, band: slice, see
     if call.k_scale is not None:
         grouped = grouped * _per_kv_head(call.k_scale, band)
     scores = (grouped @ k.mT).view(*q.shape[:2], -1)  # [heads, rows, keys]
-    _adjust(call, scores, rows, shift, heads, seen)
+    _adjust(call, scores, chunk, heads)
 
     needs_lse = call.lse is not None or call.sinks is not None or call.bias is not None
     weights = torch.softmax(scores, -1, out=None if needs_lse else scores)  # a second buffer would not stay in cache
@@ -112,8 +121,7 @@ def _attend_chunk(call: AttentionCall, rows: slice, shift: int, band: slice, see
         hidden = lse == -math.inf  # a bias can hide a whole row
         if call.sinks is not None:  # a sink is one more key, whose value is 0. A huge `lse` is too coarse for its share
             sinks = call.sinks[heads, None, None]
-            top = scores.amax(-1, keepdim=True)
-            out *= torch.sigmoid(top - sinks - weights.amax(-1, keepdim=True).log())
+            out *= torch.sigmoid(scores.amax(-1, keepdim=True) - sinks - weights.amax(-1, keepdim=True).log())
             lse = torch.logaddexp(lse, sinks)
         out.masked_fill_(hidden, 0)
         if call.lse is not None:
@@ -125,22 +133,20 @@ def _per_kv_head(scale: Tensor, band: slice) -> Tensor:
     return scale if scale.numel() == 1 else scale[band, None, None]
 
 
-def _adjust(call: AttentionCall, scores: Tensor, rows: slice, shift: int, heads: slice, seen: slice) -> None:
+def _adjust(call: AttentionCall, scores: Tensor, chunk: _Chunk, heads: slice) -> None:
     """Soft cap, ALiBi, bias and masks, in place."""
-
-    def distance(keys: slice) -> Tensor:  # i - j, as [rows, keys]
-        i = torch.arange(rows.start + shift, rows.stop + shift, device=scores.device)
-        return i[:, None] - torch.arange(keys.start, keys.stop, device=scores.device)
-
+    rows, keys, shift, length = chunk
+    arange = functools.partial(torch.arange, device=scores.device)
+    i = arange(rows.start + shift, rows.stop + shift)[:, None]
     if call.softcap is not None:
         scores.div_(call.softcap).tanh_().mul_(call.softcap)
     if call.alibi_slopes is not None:
-        scores -= call.alibi_slopes[heads, None, None] * distance(seen).abs()
+        scores -= call.alibi_slopes[heads, None, None] * (i - arange(keys.start, keys.stop)).abs()
     if call.bias is not None:
-        scores += call.bias.expand(-1, call.query.shape[1], -1)[rows, heads, seen].transpose(0, 1)
+        scores += call.bias.expand(-1, call.query.shape[1], -1)[rows, heads, keys].transpose(0, 1)
 
-    edge = min(rows.stop - rows.start - 1, scores.shape[2])  # only this many keys at either end are hidden from a row
-    if edge and call.causal:
-        scores[..., -edge:].masked_fill_(distance(slice(seen.stop - edge, seen.stop)) < 0, -math.inf)
-    if edge and call.window is not None:
-        scores[..., :edge].masked_fill_(distance(slice(seen.start, seen.start + edge)) >= call.window, -math.inf)
+    first, last = (_keys_of(call, shift, length, row) for row in (rows.start, rows.stop - 1))
+    for start, stop in (keys.start, last.start), (first.stop, keys.stop):  # every row sees the keys between these
+        if start < stop:
+            (lo, hi), j = call.visible(i, length), arange(start, stop)
+            scores[..., start - keys.start : stop - keys.start].masked_fill_((j < lo) | (j >= hi), -math.inf)

@@ -32,11 +32,14 @@ def _integers(call: AttentionCall, page: int) -> dict[str, int]:
         value_blocks = call.value_cache.shape[0]
         width = min(width, call.value_block_table.shape[1])
     capacity = width * page if call.bias is None else min(width * page, call.bias.shape[2])
+    capacity *= bool(key_blocks and value_blocks)
+    lo, hi = call.visible(capacity, capacity)
     return {
         "batch": batch,
         "tokens": tokens,
         "query_rows": tokens * heads,
-        "capacity": capacity if key_blocks and value_blocks else 0,
+        "capacity": capacity,
+        "reach": min(hi - lo, capacity),
         "last_key_block": max(key_blocks - 1, 0),
         "last_value_block": max(value_blocks - 1, 0),
         "window": min(call.window or 0, MAX_SIZE),

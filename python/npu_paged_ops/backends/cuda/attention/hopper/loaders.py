@@ -10,14 +10,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...common import at2
 from ...runtime.gluon import box_load, reinterpret
+from ..visibility import oldest_key
 from .rings import PLAIN, SWIZZLE, WARP, Ring, publish, rolled, signal, wait_empty
 from .tiles import Tile
-
-
-@gluon.jit
-def _oldest(n: gl.tuple, tile: Tile, C: gl.constexpr) -> gl.tensor:
-    """The first key that any of the sequence's queries sees."""
-    return gl.maximum(tile.kv_len - tile.q_len + 1 - n.window, 0) if C.windowed else gl.to_tensor(0)
 
 
 @gluon.jit
@@ -29,7 +24,7 @@ def block_pages(
     key = block * C.keys + lane * C.box
     owned = (lane < C.keys // C.box) & (key.to(gl.uint32) < tile.kv_len.to(gl.uint32))
     if C.windowed:
-        owned &= key + C.box > _oldest(n, tile, C)
+        owned &= key + C.box > oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C)
     # The copy engine judges the ids, so nothing here waits for them. Cut to 32 bits, a wild one is still harmless.
     return gl.load(at2(table, strides, tile.seq, key.to(gl.uint32) // C.page), owned, -1).to(gl.int32)
 
@@ -76,7 +71,10 @@ def copy_block(
     slot = wait_empty(ring, item)
     target, arrived = ring.data.index(slot), ring.full.index(slot)
     if landed is not None:
-        head, tail = _within_block(_oldest(n, tile, C), block, C), _within_block(tile.kv_len, block, C)
+        head, tail = (
+            _within_block(oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C), block, C),
+            _within_block(tile.kv_len, block, C),
+        )
         dirty = (head | tail) & (C.box - 1) != 0
         if dirty:
             arrived = landed.index(0)

@@ -101,7 +101,7 @@ def plan_hopper(call: AttentionCall, gpu: Gpu) -> Plan:
 
     def work(n: dict[str, int]) -> Work:
         batch, tokens, rows = n["batch"], n["tokens"], n["query_rows"]
-        span = min(n["capacity"], n["window"] + c.rows) if c.windowed else n["capacity"]
+        span = min(n["capacity"], n["reach"] + c.rows)
         blocks = cdiv(span, c.keys) + c.windowed  # the most in a tile; a window may begin within a block
         least_tiles = rows // c.rows
         may_split = span > _LEAST_SPLIT and blocks * sms > least_tiles  # or no tile can outweigh an SM's share

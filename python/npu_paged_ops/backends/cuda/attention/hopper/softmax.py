@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common import LOG2E
+from ..visibility import oldest_key, visible
 from .rings import any_in_warp
 from .tiles import Tile, tile_rows
 
@@ -80,15 +81,14 @@ def mask(
     scores: gl.tensor, n: gl.tuple, tile: Tile, first_row: gl.constexpr, block: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
     token = tile_rows(tile, first_row + gl.arange(0, ROWS)[:, None, None, None], C)[0]
-    stop = tile.kv_len - block * C.keys + (gl.minimum(token + 1 - tile.q_len, 0) if C.causal else token * 0)
-    visible = _bits_below(stop)
-    if C.windowed:
-        visible &= ~_bits_below(stop - n.window)
+    length = tile.kv_len - block * C.keys
+    lo, hi = visible(n, length - 1 + gl.minimum(token + 1 - tile.q_len, 0), length, C)
+    seen = _bits_below(hi) & ~_bits_below(lo) if C.windowed else _bits_below(hi)
     bit = 1 << (2 * gl.arange(0, C.keys // 8)[None, :, None, None] + gl.arange(0, 2)[None, None, None, :])
     # PTX: ptxas turns constant bits into predicates seven at a time. LLVM would make each a shift and a comparison.
     masked = gl.inline_asm_elementwise(
         "{ .reg .pred p; .reg .b32 t; and.b32 t, $2, $3; setp.ne.b32 p, t, 0; selp.f32 $0, $1, 0fFF800000, p; }",
-        "=f,f,r,r", [scores.reshape([ROWS, C.keys // 8, 4, 2]), visible, bit], gl.float32, True, 1,
+        "=f,f,r,r", [scores.reshape([ROWS, C.keys // 8, 4, 2]), seen, bit], gl.float32, True, 1,
     )  # fmt: skip
     return gl.convert_layout(masked.reshape(scores.shape), scores.type.layout, assert_trivial=True)
 
@@ -97,12 +97,12 @@ def mask(
 def clear_steps(n: gl.tuple, tile: Tile, first_row: gl.constexpr, C: gl.constexpr) -> gl.tuple:
     """The range of a tile's steps whose blocks need no mask for the 64 rows from `first_row`."""
     shift, row = tile.kv_len - tile.q_len, tile.row + first_row
-    seen_by_all = gl.minimum(shift + row // C.group + 1, tile.kv_len) if C.causal else tile.kv_len
+    seen_by_all = gl.minimum(visible(n, shift + row // C.group, tile.kv_len, C)[1], tile.kv_len)
     if C.optimistic:  # so that every row has a `top` by then
         seen_by_all -= 1
     start, stop = tile.last_block + 1 - gl.maximum(seen_by_all, 0) // C.keys, tile.blocks
     if C.windowed:
-        oldest = gl.maximum(shift + (row + ROWS - 1) // C.group + 1 - n.window, 0)
+        oldest = oldest_key(n, shift + (row + ROWS - 1) // C.group, tile.kv_len, C)
         stop = gl.minimum(tile.last_block + 1 - gl.cdiv(oldest, C.keys), stop)
     return start, stop
 

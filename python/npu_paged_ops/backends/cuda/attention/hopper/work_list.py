@@ -20,6 +20,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ...common import at
 from ..problem import context_length
 from ..results import notes
+from ..visibility import oldest_key, visible
 
 GROUP = tl.constexpr(128)  # sequences sorted together; also the most that are split, and the most pieces of a tile
 ENTRY, JOIN = tl.constexpr(8), tl.constexpr(5)  # fields
@@ -51,11 +52,8 @@ class _Sequences(NamedTuple):
 @triton.jit
 def block_range(n: tl.tuple, row: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The first block, and the count of blocks, that the tile at `row` sees."""
-    stop, first = kv_len, kv_len * 0
-    if C.causal:
-        stop = kv_len - q_len + tl.minimum((row + C.rows - 1) // C.group + 1, q_len)
-    if C.windowed:
-        first = tl.maximum(kv_len - q_len + row // C.group + 1 - n.window, 0) // C.keys
+    first = oldest_key(n, kv_len - q_len + row // C.group, kv_len, C) // C.keys
+    stop = visible(n, kv_len - q_len + tl.minimum((row + C.rows - 1) // C.group + 1, q_len) - 1, kv_len, C)[1]
     return first, tl.maximum((stop + C.keys - 1) // C.keys - first, 1)
 
 

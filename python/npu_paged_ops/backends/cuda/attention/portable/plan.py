@@ -161,7 +161,7 @@ def _tiles(gpu: Gpu, settings: Settings, c: _Constants, call: AttentionCall) -> 
     invariant = call.batch_invariant
 
     def work(n: dict[str, int]) -> Work:
-        batch, tokens, rows, longest = n["batch"], n["tokens"], n["query_rows"], n["capacity"]
+        batch, tokens, rows = n["batch"], n["tokens"], n["query_rows"]
         tiles = (
             batch * cdiv(c.group, c.rows) if c.one_query else (tokens * c.group // c.rows + batch + 1) * (tokens > 0)
         )
@@ -171,8 +171,7 @@ def _tiles(gpu: Gpu, settings: Settings, c: _Constants, call: AttentionCall) -> 
         else:  # where a prefill tile's pieces end would depend on which queries share it
             splits = _INVARIANT_SPLITS if c.one_query else 1
 
-        if c.windowed:
-            longest = min(longest, n["window"] + (0 if c.one_query else c.rows + c.tile))
+        longest = min(n["capacity"], n["reach"] + (0 if c.one_query else c.rows + c.tile))
         most_pieces = max(min(splits, cdiv(longest, c.least_steps * c.tile)), 1)
         # An idle program still holds an SM for a microsecond, so in a large batch each takes several pieces.
         workers = min(most_pieces, cdiv(64 * gpu.sms, max(tiles, 1) * c.kv_heads)) if c.one_query else most_pieces

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ...common import LOG2E, at, at2, at3, finite
+from ..visibility import visible
 
 
 class Rows(NamedTuple):
@@ -138,13 +139,12 @@ def _adjust(
 @triton.jit
 def _mask(n: tl.tuple, scores: tl.tensor, rows: Rows, start: tl.tensor, span: Keys, C: tl.constexpr) -> tl.tensor:
     within = tl.arange(0, C.tile)[None, :]
-    if C.one_query or not C.causal:
-        visible = within < span.stop - start
+    if C.one_query:  # the span is what it sees
+        seen = within < span.stop - start
     else:
-        visible = within <= (rows.position - start)[:, None]
-        if C.windowed:
-            visible &= within > (rows.position - n.window - start)[:, None]
-    return tl.where(visible, scores, -math.inf)
+        lo, hi = visible(n, (rows.position - start)[:, None], span.stop - start, C)
+        seen = (within >= lo) & (within < hi) if C.windowed else within < hi
+    return tl.where(seen, scores, -math.inf)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ...common import at, clamp, split_rows
 from ..problem import context_length
 from ..results import head_options, join_pieces, notes
+from ..visibility import oldest_key, visible
 from .results import join_row, write_pieces, write_rows
 from .softmax import Keys, Rows, attend
 
@@ -74,11 +75,9 @@ def _find_queries(t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, C: tl.
 @triton.jit
 def _visible_keys(n: tl.tuple, first: tl.tensor, last: tl.tensor, length: tl.tensor, C: tl.constexpr) -> Keys:
     """For queries at the positions first..last."""
-    oldest, clear_start, stop, clear_stop = length * 0, length * 0, length, length
-    if C.causal:
-        stop, clear_stop = tl.maximum(last + 1, 0), first + 1
-    if C.windowed:
-        oldest, clear_start = tl.maximum(first + 1 - n.window, 0), last + 1 - n.window
+    oldest, clear_stop = oldest_key(n, first, length, C), visible(n, first, length, C)[1]
+    clear_start, stop = visible(n, last, length, C)
+    stop = tl.maximum(stop, 0)
     return Keys(oldest // C.tile * C.tile if C.aligned else oldest, oldest, stop, clear_start, clear_stop)
 
 

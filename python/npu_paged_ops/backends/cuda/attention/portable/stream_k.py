@@ -16,6 +16,7 @@ from triton.language.extra.cuda import gdc_wait
 from ...common import begin
 from ..problem import context_length
 from ..results import head_options, join_pieces, notes
+from ..visibility import oldest_key
 from .results import join_row, write_pieces, write_rows
 from .softmax import Keys, Rows, attend
 
@@ -24,14 +25,9 @@ NOTE = tl.constexpr(3)  # its fields: the count of pieces, the sequence, and tha
 
 
 @triton.jit
-def _oldest(n: tl.tuple, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.maximum(length - n.window, 0) if C.windowed else length * 0
-
-
-@triton.jit
 def _tile_count(n: tl.tuple, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """An empty sequence counts as one tile, so that some program writes its zeros."""
-    return tl.maximum(tl.cdiv(length - _oldest(n, length, C), C.tile), 1) + C.seq_cost
+    return tl.maximum(tl.cdiv(length - oldest_key(n, length - 1, length, C), C.tile), 1) + C.seq_cost
 
 
 @triton.jit
@@ -80,7 +76,7 @@ def attend_shares(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> Non
     tl.store(notes(t, n, C) + share * NOTE, 0, (unit == 0) & ~by_seq)
     while (first < share_stop) & (seq < n.batch):
         length = context_length(t, s, n, seq)
-        tiles, oldest = _tile_count(n, length, C), _oldest(n, length, C)
+        tiles, oldest = _tile_count(n, length, C), oldest_key(n, length - 1, length, C)
         start = oldest + tl.maximum(share_start - first, 0) * C.tile
         stop = tl.minimum(oldest + tl.minimum(share_stop - first, tiles) * C.tile, length)
         if (unit == 0) & (first >= share_start):

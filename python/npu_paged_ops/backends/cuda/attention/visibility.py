@@ -1,0 +1,23 @@
+"""Which keys a query sees. Every mask, skipped KV tile and cost estimate of the kernels derives from `visible`."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def visible(n: tl.tuple, position: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The query at `position` sees those of `length` keys with lo <= j < hi.
+
+    Neither bound falls as the position grows. Either may be negative, but while position < length, hi <= length.
+    All may be counted from a KV tile's first key. Without `C.windowed`, callers need not look at lo.
+    """
+    lo, hi = position * 0, position * 0 + length
+    if C.windowed:
+        lo, hi = position + 1 - n.window, tl.minimum(position + n.window, length)
+    return lo, position + 1 if C.causal else hi
+
+
+@triton.jit
+def oldest_key(n: tl.tuple, position: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The first that the queries from `position` on see."""
+    return tl.maximum(visible(n, position, length, C)[0], 0)
