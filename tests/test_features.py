@@ -1,8 +1,8 @@
 """A kernel serves only the features that it declares."""
 
 import ast
+from collections import namedtuple
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -11,36 +11,31 @@ import npu_paged_ops
 from npu_paged_ops import backends
 from npu_paged_ops.ops import attention
 from npu_paged_ops.ops._operator import Operator
+from npu_paged_ops.ops._signatures import Schema
 from tests import oracle
 from tests.calls import assert_unchanged, snapshot, valid_call
 
 PACKAGE = Path(npu_paged_ops.__file__).parent
-KINDS = {"tensor": "Tensor?", "number": "float?", "flag": "bool"}
+UNUSED = {"tensor": None, "number": None, "flag": False}
+FIELDS = attention.AttentionProblem.__annotations__ | dict.fromkeys(UNUSED, object)
+DEFAULTS = [*attention.AttentionProblem._field_defaults.values(), *UNUSED.values()]
 
 
-class MadeUp(
-    NamedTuple("MadeUp", [*attention.AttentionCall.__annotations__.items(), *((name, object) for name in KINDS)])
-):
-    __annotations__ = attention.AttentionCall.__annotations__ | dict.fromkeys(KINDS, object)
-    score_factor, value_factor = attention.AttentionCall.score_factor, attention.AttentionCall.value_factor
-    visible = attention.AttentionCall.visible
-
-
-def made_up_call(query, key_cache, value_cache, block_table, context_lens, out, tensor, number, flag):
-    plain = attention.plain_call(query, key_cache, value_cache, block_table, context_lens, out, None)
-    return MadeUp(*plain, tensor, number, flag)
+class MadeUp(namedtuple("MadeUp", FIELDS, defaults=DEFAULTS)):
+    __annotations__ = FIELDS
+    visible = attention.AttentionProblem.visible
+    score_factor, value_factor = attention.AttentionProblem.score_factor, attention.AttentionProblem.value_factor
 
 
 OPERATOR = Operator(
     "paged_attention.made_up(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
     "Tensor context_lens, Tensor(a!) out, Tensor? tensor, float? number, bool flag) -> ()",
-    made_up_call,
+    MadeUp,
     attention._check,
     attention.check_values,
     attention._axes,
 )
 OPERATOR.serve(backends.BY_DISPATCH_KEY)
-UNUSED = {"tensor": None, "number": None, "flag": False}
 
 
 @pytest.mark.parametrize(("name", "value"), [("tensor", torch.ones(1)), ("number", 0.0), ("flag", True)])
@@ -56,6 +51,13 @@ def test_calls_that_leave_it_out_are_served(backend):
     case = valid_call("paged_decode")
     backend.call(OPERATOR.overload, **case, **UNUSED)
     oracle.assert_attention(case.pop("out"), oracle.paged_decode(**case))
+
+
+def test_an_option_cannot_be_lost_on_its_way_to_a_backend():
+    with pytest.raises(KeyError, match="flag"):
+        attention.attend((), {"flag": False})
+    with pytest.raises(TypeError, match="AttentionProblem lacks the fields"):
+        Schema.of(OPERATOR.overload._schema, attention.AttentionProblem, attention._axes)
 
 
 def imports_of(folder):

@@ -56,6 +56,13 @@ def test_windows_begin_and_end_anywhere_in_a_page(backend, d, dtype, page):
         check_attention(backend, attention_case(lengths, [400, 2, 1, 3, 2, 5], window=window, padding=2, **shape))
 
 
+@pytest.mark.parametrize(("d", "dv", "dtype"), [(128, 64, BF16), (128, 256, F16)])
+def test_keys_and_values_of_different_widths(backend, monkeypatch, d, dv, dtype):
+    """The kernels take them, though no call is sent there until its settings are tuned."""
+    monkeypatch.setattr("npu_paged_ops.backends.cuda.attention.hopper.HEAD_SIZES", [(d, dv)])
+    check_attention(backend, attention_case([700, 129, 0, 9000], [700, 1, 3, 9], d=d, dv=dv, dtype=dtype))
+
+
 @SIZES
 def test_not_causal_and_split(backend, d, dtype):
     check_attention(backend, attention_case([6001, 3, 0], [5, 70, 2], d=d, dtype=dtype, causal=False))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from npu_paged_ops.atb import _lengths
 from npu_paged_ops.atb._table import adapter
-from npu_paged_ops.ops.attention import AttentionCall, paged_decode, paged_prefill
+from npu_paged_ops.ops.attention import attend, paged_decode, paged_prefill
 from npu_paged_ops.ops.rope import rope
 
 _PAGED = "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens"
@@ -19,7 +19,6 @@ _OPTIONS = (
     "Tensor? bias=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? value_block_table=None, "
     'str kv_layout="NHD", Tensor(a!) out, Tensor(b!)? lse=None, bool batch_invariant=False'
 )
-_DEFAULTS = {**dict.fromkeys(AttentionCall._fields), "causal": True, "batch_invariant": False, "kv_layout": "NHD"}
 _LENGTHS = ("context_lens", "cu_seqlens_q")
 
 
@@ -51,8 +50,8 @@ npu_rope = rope
 
 def _attention(*args: Any, **kwargs: Any) -> None:
     """Calls the private operator, because the public functions allocate their own LSE."""
-    arguments = {**_DEFAULTS, **dict(zip(AttentionCall._fields, args, strict=False)), **kwargs}
-    torch.ops.npu_paged_ops.paged_attention(*AttentionCall(**_with_device_lengths(arguments))[:-2])
+    names = "query", "key_cache", "value_cache", "block_table", "context_lens", "cu_seqlens_q"
+    attend((), _with_device_lengths(dict(zip(names, args, strict=False), **kwargs)))
 
 
 def _check_attention(**arguments: Any) -> None:

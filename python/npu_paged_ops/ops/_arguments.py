@@ -1,6 +1,7 @@
 """What a public function does to its arguments before the dispatcher, whose own errors would be obscure."""
 
 import numbers
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,34 @@ from npu_paged_ops.ops import _autograd, _numbers
 
 Real = float | Tensor  # the tensor has 0 dimensions
 Scale = float | Tensor | None
+
+
+def by_name(operator: Any, defaults: Mapping[str, Any]) -> Callable[[Sequence[Tensor], dict[str, Any]], None]:
+    """Calls the operator on its first tensors, and on options that are checked and converted as their types ask."""
+    tidiers = {"Tensor": tensor, "float": real, "int": integer, "bool": flag, "str": text}
+    parameters, traced, eager = {}, _numbers.traced(operator), operator.op
+    for place, x in enumerate(operator._schema.arguments):
+        kind = x.type.getElementType() if isinstance(x.type, torch.OptionalType) else x.type
+        parameters[x.name] = place, tidiers[str(kind)]
+    unset = {name: defaults.get(name) for name in parameters}
+    blank = list(unset.values())
+
+    def call(first: Sequence[Tensor], options: dict[str, Any]) -> None:
+        args = blank.copy()
+        args[: len(first)] = first
+        for name, x in options.items():
+            if x is not unset[name]:
+                place, tidy = parameters[name]
+                args[place] = tidy(name, x)
+        (traced if torch.compiler.is_compiling() else eager)(*args)
+
+    return call
+
+
+def tensor(name: str, x: Any) -> Tensor:
+    if not isinstance(x, Tensor) or x.requires_grad:
+        _refuse(name, x)
+    return x
 
 
 def tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:

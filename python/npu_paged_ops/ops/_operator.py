@@ -23,7 +23,7 @@ _CHECK = os.environ.encodekey("NPU_PAGED_OPS_CHECK")
 class Operator:
     """An operator that returns nothing. Its schema lists every tensor before any option.
 
-    `call_type` makes a NamedTuple of the arguments. `check` judges shapes, dtypes and options without reading
+    `call_type` is a NamedTuple of the arguments. `check` judges shapes, dtypes and options without reading
     data, and `check_values` reads the indices. `check_values` and the backends see every cache as [N,P,Hk,D].
     `axes` says which sizes may change without another `check`. The `alternating` caches may take turns in one pool.
     """

@@ -28,15 +28,21 @@ class Axes(NamedTuple):
 class Schema(NamedTuple):
     names: list[str]  # of an operator's arguments
     first_option: int  # those before it are tensors, or None
-    has_optional: bool  # whether any of them may be None
+    optional: slice | None  # holds all of those that may be None
     parse: Callable[..., Any]  # makes the operator's call of them
     axes: Callable[[Any], Axes]  # of a call
 
     @classmethod
-    def of(cls, schema: torch.FunctionSchema, parse: Callable[..., Any], axes: Callable[[Any], Axes]) -> "Schema":
+    def of(cls, schema: torch.FunctionSchema, call_type: Any, axes: Callable[[Any], Axes]) -> "Schema":
+        """Each argument goes to the field of its name. The other fields keep their defaults."""
+        names, defaults = [x.name for x in schema.arguments], tuple(call_type._field_defaults.values())
+        if unknown := set(names) - set(call_type._fields):
+            raise TypeError(f"{call_type.__name__} lacks the fields {unknown}")
+        pick = operator.itemgetter(*map([*names, *call_type._field_defaults].index, call_type._fields))
         tensors = [x.type for x in schema.arguments if x.type.isSubtypeOf(torch.OptionalType.ofTensor())]
-        has_optional = any(isinstance(x, torch.OptionalType) for x in tensors)
-        return cls([x.name for x in schema.arguments], len(tensors), has_optional, parse, axes)
+        places = [i for i, x in enumerate(tensors) if isinstance(x, torch.OptionalType)]
+        optional = slice(places[0], places[-1] + 1) if places else None
+        return cls(names, len(tensors), optional, lambda *args: tuple.__new__(call_type, pick(args + defaults)), axes)
 
     def tensors(self, call: Any) -> dict[str, Tensor]:
         """Those that the call was given, in the order of the arguments."""
@@ -135,7 +141,7 @@ class Signatures:
     a fifth of the cost of reading every shape, stride, dtype and device from Python."""
 
     def __init__(self, schema: Schema, prepare: Callable[[Any, tuple[Any, ...]], Family]) -> None:
-        self._names, self._count, self._has_optional, self._parse, self._axes = schema
+        self._names, self._count, self._optional, self._parse, self._axes = schema
         self._prepare = prepare
         self.clear()
 
@@ -147,8 +153,8 @@ class Signatures:
 
     def find(self, backend: Any, args: tuple[Any, ...]) -> tuple[Runner, list[int]]:
         """The runner, and the addresses to give it."""
-        count = self._count
-        values = (args[count:], backend, *map(type, args[:count])) if self._has_optional else (args[count:], backend)
+        options, optional = args[self._count :], self._optional
+        values = (options, backend, *map(type, args[optional])) if optional else (options, backend)
         kind = self._by_values.get(values) or self._find_kind(values, args)
         tensors = kind.tensors_of(args)
         addresses = list(map(Tensor.data_ptr, tensors))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops import _arguments, _checks, _limits, _numbers, _values
+from npu_paged_ops.ops import _arguments, _checks, _limits, _values
 from npu_paged_ops.ops._arguments import Real, Scale
 from npu_paged_ops.ops._checks import surely
 from npu_paged_ops.ops._operator import Operator
@@ -51,12 +51,12 @@ def paged_prefill(
     `v_scale` are floats, or floating tensors of 1 or Hk values. `value_block_table` gives V its own pages. "HND" caches
     are [N, Hk, P, D]. With `batch_invariant`, a sequence's bits do not depend on the rest of the batch.
     """
-    _arguments.tensors({"cu_seqlens_q": cu_seqlens_q}, {})
-    return _attend(
-        query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, _arguments.flag("causal", causal),
-        scale, window, sinks, alibi_slopes, softcap, bias, k_scale, v_scale, value_block_table, kv_layout, out,
-        return_lse, batch_invariant,
-    )  # fmt: skip
+    _arguments.tensor("cu_seqlens_q", cu_seqlens_q)
+    return _attend(query, key_cache, value_cache, block_table, context_lens, out, return_lse, {
+        "scale": scale, "window": window, "sinks": sinks, "alibi_slopes": alibi_slopes, "softcap": softcap,
+        "bias": bias, "k_scale": k_scale, "v_scale": v_scale, "value_block_table": value_block_table,
+        "kv_layout": kv_layout, "batch_invariant": batch_invariant, "cu_seqlens_q": cu_seqlens_q, "causal": causal,
+    })  # fmt: skip
 
 
 def paged_decode(
@@ -93,11 +93,11 @@ def paged_decode(
         out = _new_output(query, value_cache) if out is None else out
         _PLAIN_DECODE(query, key_cache, value_cache, block_table, context_lens, out, scale)
         return out
-    return _attend(
-        query, key_cache, value_cache, block_table, context_lens, None, True,
-        scale, window, sinks, alibi_slopes, softcap, bias, k_scale, v_scale, value_block_table, kv_layout, out,
-        return_lse, batch_invariant,
-    )  # fmt: skip
+    return _attend(query, key_cache, value_cache, block_table, context_lens, out, return_lse, {
+        "scale": scale, "window": window, "sinks": sinks, "alibi_slopes": alibi_slopes, "softcap": softcap,
+        "bias": bias, "k_scale": k_scale, "v_scale": v_scale, "value_block_table": value_block_table,
+        "kv_layout": kv_layout, "batch_invariant": batch_invariant,
+    })  # fmt: skip
 
 
 def _new_output(query: Tensor, value_cache: Tensor) -> Tensor:
@@ -106,55 +106,46 @@ def _new_output(query: Tensor, value_cache: Tensor) -> Tensor:
 
 def _attend(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor,
-    cu_seqlens_q: Tensor | None, causal: bool, scale: Real | None, window: int | Tensor | None, sinks: Tensor | None,
-    alibi_slopes: Tensor | None, softcap: Real | None, bias: Tensor | None, k_scale: Scale, v_scale: Scale,
-    value_block_table: Tensor | None, kv_layout: str, out: Tensor | None, return_lse: bool, batch_invariant: bool,
+    out: Tensor | None, return_lse: bool, options: dict[str, Any],
 ) -> Any:  # fmt: skip
-    _arguments.tensors(
-        {"query": query, "key_cache": key_cache, "value_cache": value_cache, "block_table": block_table,
-         "context_lens": context_lens},
-        {"sinks": sinks, "alibi_slopes": alibi_slopes, "bias": bias, "value_block_table": value_block_table,
-         "out": out},
-    )  # fmt: skip
-    k_tensor, k_number = _arguments.scale("k_scale", k_scale, query)
-    v_tensor, v_number = _arguments.scale("v_scale", v_scale, query)
-    out = _new_output(query, value_cache) if out is None else out
-    return_lse = _arguments.flag("return_lse", return_lse)
-    lse = _limits.new_output("query", query, query.shape[:2], torch.float32) if return_lse else None
-    (_TRACED if torch.compiler.is_compiling() else _OPERATOR)(
-        query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, value_block_table, sinks, alibi_slopes,
-        bias, k_tensor, v_tensor, out, lse, k_number, v_number,
-        None if scale is None else _arguments.real("scale", scale),
-        None if window is None else _arguments.integer("window", window),
-        None if softcap is None else _arguments.real("softcap", softcap),
-        causal, _arguments.flag("batch_invariant", batch_invariant), _arguments.text("kv_layout", kv_layout),
-    )  # fmt: skip
-    return out if lse is None else (out, lse)
+    tensors = query, key_cache, value_cache, block_table, context_lens
+    if not _arguments.all_fit(*tensors):
+        _arguments.tensors(dict(zip(AttentionProblem._fields, tensors, strict=False)), {})
+    if options["k_scale"] is not None or options["v_scale"] is not None:
+        options["k_scale"], options["k_scale_number"] = _arguments.scale("k_scale", options["k_scale"], query)
+        options["v_scale"], options["v_scale_number"] = _arguments.scale("v_scale", options["v_scale"], query)
+    out = options["out"] = _new_output(query, value_cache) if out is None else out
+    if return_lse is not False and _arguments.flag("return_lse", return_lse):
+        options["lse"] = _limits.new_output("query", query, query.shape[:2], torch.float32)
+    attend(tensors, options)
+    return (out, options["lse"]) if return_lse else out
 
 
-class AttentionCall(NamedTuple):
+class AttentionProblem(NamedTuple):
+    """What prefill, decode and MLA ask of a backend. A field that has a default is a feature: see `_backend`."""
+
     query: Tensor
     key_cache: Tensor
     value_cache: Tensor
     block_table: Tensor
     context_lens: Tensor
-    cu_seqlens_q: Tensor | None  # None: one query a sequence
-    value_block_table: Tensor | None
-    sinks: Tensor | None
-    alibi_slopes: Tensor | None
-    bias: Tensor | None
-    k_scale: Tensor | None
-    v_scale: Tensor | None
     out: Tensor
-    lse: Tensor | None
-    k_scale_number: float | None
-    v_scale_number: float | None
-    scale: float | None
-    window: int | None
-    softcap: float | None
-    causal: bool
-    batch_invariant: bool
-    kv_layout: str
+    cu_seqlens_q: Tensor | None = None  # None: one query a sequence
+    value_block_table: Tensor | None = None
+    sinks: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    bias: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    lse: Tensor | None = None
+    k_scale_number: float | None = None
+    v_scale_number: float | None = None
+    scale: float | None = None
+    window: int | None = None
+    softcap: float | None = None
+    causal: bool = True
+    batch_invariant: bool = False
+    kv_layout: str = "NHD"
     q_rope: Tensor | None = None  # MLA's, which adds q_rope.rope to the score. Its two caches are both the latent
     rope_cache: Tensor | None = None
 
@@ -178,20 +169,7 @@ class AttentionCall(NamedTuple):
         return 1.0 if self.v_scale_number is None else self.v_scale_number
 
 
-def plain_call(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, out: Tensor,
-    scale: float | None,
-) -> AttentionCall:  # fmt: skip
-    """One query a sequence, and no option but the scale."""
-    return AttentionCall(
-        query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q=None, value_block_table=None, sinks=None,
-        alibi_slopes=None, bias=None, k_scale=None, v_scale=None, out=out, lse=None, k_scale_number=None,
-        v_scale_number=None, scale=scale, window=None, softcap=None, causal=True, batch_invariant=False,
-        kv_layout="NHD",
-    )  # fmt: skip
-
-
-def _check(call: AttentionCall) -> None:
+def _check(call: AttentionProblem) -> None:
     query = call.query
     _checks.dtype("query", query, _checks.DATA_DTYPES)
     _checks.data("query", query, "B, H, D" if call.cu_seqlens_q is None else "T, H, D")
@@ -218,7 +196,7 @@ def _check(call: AttentionCall) -> None:
     _checks.attention_outputs(call.out, call.lse, "query", query, "value_cache", dv)
 
 
-def _check_options(call: AttentionCall) -> None:
+def _check_options(call: AttentionProblem) -> None:
     tokens, heads, _ = call.query.shape
     _checks.finite("scale", call.scale)
     _checks.finite("softcap", call.softcap)
@@ -240,7 +218,7 @@ def _check_options(call: AttentionCall) -> None:
             _checks.same_size("head count (or 1)", "bias", call.bias.shape[1], "query", heads)
 
 
-def check_values(call: AttentionCall) -> None:
+def check_values(call: AttentionProblem) -> None:
     tables = {"block_table": (call.block_table, call.key_cache)}
     if call.value_block_table is not None:
         tables["value_block_table"] = (call.value_block_table, call.value_cache)
@@ -257,7 +235,7 @@ def check_values(call: AttentionCall) -> None:
         _values.pages(name, table, oldest.clamp(min=0), torch.where(query_lens > 0, lengths, 0), cache)
 
 
-def _axes(call: AttentionCall) -> Axes:
+def _axes(call: AttentionProblem) -> Axes:
     tokens, tables = ["query", "out", "lse", "bias"], ["block_table", "value_block_table"]
     sequences = [*tables, "context_lens", "cu_seqlens_q"]
     rows = [tokens + sequences] if call.cu_seqlens_q is None else [tokens, sequences]
@@ -270,18 +248,18 @@ _OPERATOR = Operator(
     "Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes, Tensor? bias, "
     "Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, float? k_scale_number, float? v_scale_number, "
     "float? scale, SymInt? window, float? softcap, bool causal, bool batch_invariant, str kv_layout) -> ()",
-    AttentionCall,
+    AttentionProblem,
     _check,
     check_values,
     _axes,
 ).overload
-_TRACED = _numbers.traced(_OPERATOR)
+attend = _arguments.by_name(_OPERATOR, AttentionProblem._field_defaults)
 
 # The dispatcher charges for every argument, None too. Most decode calls have no option, and this halves their bill.
 _PLAIN_DECODE = Operator(
     "paged_attention.plain(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
     "Tensor context_lens, Tensor(a!) out, float? scale) -> ()",
-    plain_call,
+    AttentionProblem,
     _check,
     check_values,
     _axes,

@@ -10,7 +10,7 @@ from npu_paged_ops.ops._arguments import Real
 from npu_paged_ops.ops._checks import surely
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops._signatures import Axes
-from npu_paged_ops.ops.attention import AttentionCall, check_values, plain_call
+from npu_paged_ops.ops.attention import AttentionProblem, check_values
 
 
 def mla_decode(
@@ -61,16 +61,10 @@ class MlaCall(NamedTuple):
     batch_invariant: bool
 
     @property
-    def problem(self) -> AttentionCall:
-        caches = self.latent_cache, self.latent_cache
-        plain = plain_call(self.q_nope, *caches, self.block_table, self.context_lens, self.out, self.scale)
-        return plain._replace(
-            q_rope=self.q_rope,
-            rope_cache=self.rope_cache,
-            cu_seqlens_q=self.cu_seqlens_q,
-            lse=self.lse,
-            batch_invariant=self.batch_invariant,
-        )
+    def problem(self) -> AttentionProblem:
+        fields = self._asdict()
+        query, latent = fields.pop("q_nope"), fields.pop("latent_cache")
+        return AttentionProblem(query=query, key_cache=latent, value_cache=latent, **fields)
 
 
 def _check(call: MlaCall) -> None:

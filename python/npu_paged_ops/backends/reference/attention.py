@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops.attention import AttentionCall
+from npu_paged_ops.ops.attention import AttentionProblem
 
 _CHUNK = 1 << 20  # elements of keys, or of scores, in hand at once: about what a processor's cache holds
 _MIN_ROWS = 256  # fewer rows than this make a slow matrix product
@@ -36,7 +36,7 @@ def gather(cache: Tensor, table_row: Tensor, start: int, stop: int, kv_heads: sl
     return cache[:, :, kv_heads].index_select(0, blocks).flatten(0, 1)[start % page :][: stop - start]
 
 
-def paged_attention(call: AttentionCall) -> None:
+def paged_attention(call: AttentionProblem) -> None:
     value_table = call.block_table if call.value_block_table is None else call.value_block_table
 
     def read(seq: int, start: int, stop: int, kv_heads: slice) -> tuple[Tensor, Tensor]:
@@ -46,7 +46,7 @@ def paged_attention(call: AttentionCall) -> None:
     attend(call, read)
 
 
-def attend(call: AttentionCall, read: Reader) -> None:
+def attend(call: AttentionProblem, read: Reader) -> None:
     tokens, heads, d = call.query.shape
     kv_heads = call.key_cache.shape[2]
     if heads == 0:
@@ -85,18 +85,18 @@ def _working_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if library.matmul.fp32_precision in ("none", "ieee") else torch.float64
 
 
-def _keys_of(call: AttentionCall, shift: int, length: int, row: int) -> slice:
+def _keys_of(call: AttentionProblem, shift: int, length: int, row: int) -> slice:
     lo, hi = call.visible(row + shift, length)
     return slice(max(lo, 0), min(hi, length))
 
 
-def _write_empty(call: AttentionCall, rows: slice) -> None:
+def _write_empty(call: AttentionProblem, rows: slice) -> None:
     call.out[rows] = 0
     if call.lse is not None:
         call.lse[rows] = -math.inf if call.sinks is None else call.sinks
 
 
-def _attend_chunk(call: AttentionCall, chunk: _Chunk, band: slice, k: Tensor, v: Tensor) -> None:
+def _attend_chunk(call: AttentionProblem, chunk: _Chunk, band: slice, k: Tensor, v: Tensor) -> None:
     """On the KV heads `band`. k is [KV heads, keys, D], and v alike."""
     rows, group = chunk.rows, call.query.shape[1] // call.key_cache.shape[2]
     heads = slice(band.start * group, band.stop * group)
@@ -133,7 +133,7 @@ def _per_kv_head(scale: Tensor, band: slice) -> Tensor:
     return scale if scale.numel() == 1 else scale[band, None, None]
 
 
-def _adjust(call: AttentionCall, scores: Tensor, chunk: _Chunk, heads: slice) -> None:
+def _adjust(call: AttentionProblem, scores: Tensor, chunk: _Chunk, heads: slice) -> None:
     """Soft cap, ALiBi, bias and masks, in place."""
     rows, keys, shift, length = chunk
     arange = functools.partial(torch.arange, device=scores.device)

@@ -1,6 +1,6 @@
 """Prefill, decode and MLA, which are one problem to the kernels."""
 
-from npu_paged_ops.ops.attention import AttentionCall
+from npu_paged_ops.ops.attention import AttentionProblem
 from npu_paged_ops.ops.mla import MlaCall
 
 from ..runtime.gpu import Gpu
@@ -8,7 +8,7 @@ from ..runtime.plan import Plan
 from . import select
 
 
-def paged_attention(call: AttentionCall, gpu: Gpu) -> Plan:
+def paged_attention(call: AttentionProblem, gpu: Gpu) -> Plan:
     gpu.require_float8("key_cache", call.key_cache)
     gpu.require_float8("value_cache", call.value_cache)
     return select.plan(call, gpu)

@@ -1,16 +1,18 @@
 """What every attention kernel is told of a problem."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
 from npu_paged_ops.ops._limits import MAX_SIZE
-from npu_paged_ops.ops.attention import AttentionCall
+from npu_paged_ops.ops.attention import AttentionProblem
 
 from ..common import at, clamp
 from ..runtime.gpu import Gpu
 from ..runtime.plan import Kernel, Plan, Work, plan
+from ..settings import power_of_2_above
 
 DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "out")
 LEAST_FACTOR = 2.0**-41  # of the scores, for a kernel that needs a positive one. It is below any two moderate floats'
@@ -18,14 +20,38 @@ LEAST_FACTOR = 2.0**-41  # of the scores, for a kernel that needs a positive one
 Schedule = tuple[list[Kernel], Callable[[dict[str, int]], Work]]  # the function takes `_integers`
 
 
-def plan_schedule(call: AttentionCall, gpu: Gpu, schedule: Schedule) -> Plan:
+@dataclass(frozen=True)
+class Constants:
+    """What every attention kernel is compiled for. Each kind of kernel adds its own."""
+
+    kv_heads: int
+    group: int  # query heads a KV head
+    page: int
+    d: int
+    dv: int
+    dv_padded: int
+    causal: bool
+    windowed: bool
+    capped: bool
+    dependent_launch: bool
+
+    @staticmethod
+    def of(call: AttentionProblem, gpu: Gpu) -> "Constants":
+        (_, heads, d), (_, page, kv_heads, dv) = call.query.shape, call.value_cache.shape
+        return Constants(
+            kv_heads, max(heads // kv_heads, 1), page, d, dv, power_of_2_above(dv), causal=call.causal,
+            windowed=call.window is not None, capped=call.softcap is not None, dependent_launch=gpu.dependent_launch,
+        )  # fmt: skip
+
+
+def plan_schedule(call: AttentionProblem, gpu: Gpu, schedule: Schedule) -> Plan:
     (kernels, work), page = schedule, call.key_cache.shape[1]
     # MLA's kernels use the latent that they loaded as K for V too.
     given = call if call.rope_cache is None else call._replace(value_cache=None)  # type: ignore[arg-type]
     return plan(given, gpu, DATA, kernels, lambda call: work(_integers(call, page)), _floats)
 
 
-def _integers(call: AttentionCall, page: int) -> dict[str, int]:
+def _integers(call: AttentionProblem, page: int) -> dict[str, int]:
     (tokens, heads, _), (batch, width) = call.query.shape, call.block_table.shape
     key_blocks = value_blocks = call.key_cache.shape[0]
     if call.value_block_table is not None:
@@ -46,7 +72,7 @@ def _integers(call: AttentionCall, page: int) -> dict[str, int]:
     }
 
 
-def _floats(call: AttentionCall) -> dict[str, float]:
+def _floats(call: AttentionProblem) -> dict[str, float]:
     return {"score_factor": call.score_factor, "value_factor": call.value_factor, "softcap": call.softcap or 0.0}
 
 

@@ -6,7 +6,7 @@ import warnings
 import torch
 
 from npu_paged_ops.ops._backend import lacking
-from npu_paged_ops.ops.attention import AttentionCall
+from npu_paged_ops.ops.attention import AttentionProblem
 
 from ..runtime import compiler
 from ..runtime.gpu import Gpu
@@ -16,7 +16,7 @@ from .portable.plan import plan_portable
 from .problem import DATA, LEAST_FACTOR
 
 
-def plan(call: AttentionCall, gpu: Gpu) -> Plan:
+def plan(call: AttentionProblem, gpu: Gpu) -> Plan:
     if call.cu_seqlens_q is None and (call.rope_cache is None or call.query.shape[1] <= 32):
         return plan_portable(call, gpu)  # it only streams memory, which no kernel does faster
     if need := why_not_hopper(call, gpu):
@@ -28,7 +28,7 @@ def plan(call: AttentionCall, gpu: Gpu) -> Plan:
     return plan_hopper(call, gpu)
 
 
-def why_not_hopper(call: AttentionCall, gpu: Gpu) -> str | None:
+def why_not_hopper(call: AttentionProblem, gpu: Gpu) -> str | None:
     """What the Hopper kernel needs and this call lacks, or None if it serves the call."""
     heads, d = call.query.shape[1:]
     _, page, _, dv = call.value_cache.shape
@@ -37,7 +37,7 @@ def why_not_hopper(call: AttentionCall, gpu: Gpu) -> str | None:
     needs = {"an sm_90 GPU": gpu.capability == 90, "a head": heads > 0}
     needs |= {f"a call without {feature}": False for feature in lacking(call, hopper.FEATURES)}
     if call.rope_cache is None:
-        needs["K and V heads both of 64, 128 or 256"] = d == dv and d in (64, 128, 256)
+        needs["K and V heads both of 64, 128 or 256"] = (d, dv) in hopper.HEAD_SIZES
     else:
         needs["a latent of 512 and a rope part of 64"] = (d, call.rope_cache.shape[3]) == (512, 64)
     needs |= {

@@ -21,6 +21,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+from .driver import SWIZZLE_BYTES
 from .gpu import Gpu
 
 RELEASE = ".".join(triton.__version__.split(".")[:2])
@@ -113,7 +114,8 @@ def _source(kernel: Any, signature: Signature) -> Any:
     from triton.experimental.gluon.language import NVMMASharedLayout
 
     for name, (element, box) in zip(kernel.arg_names[4:], signature.maps, strict=True):
-        arguments[name] = f"tensordesc<{element}{list(box)},{NVMMASharedLayout(128, 16, rank=len(box))!r}>"
+        layout = NVMMASharedLayout(SWIZZLE_BYTES, tl.dtype(element).primitive_bitwidth, rank=len(box))
+        arguments[name] = f"tensordesc<{element}{list(box)},{layout!r}>"
     return GluonASTSource(kernel, arguments, fixed, hints)
 
 

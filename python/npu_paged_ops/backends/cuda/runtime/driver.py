@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
-_UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 3, 2, 0  # of a CUtensorMap
+_NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 0, 3, 2, 0  # of a CUtensorMap
+_UNSIGNED = {1: 0, 2: 1}  # its data types, by their bytes
+SWIZZLE_BYTES = 128
 
 
 class _Attribute(ctypes.Structure):  # CUlaunchAttribute
@@ -79,11 +81,12 @@ class Launch:
 
 
 class Boxes(NamedTuple):
-    """How the copy engine (TMA) cuts a 16-bit tensor. Axes are in PyTorch's order."""
+    """How the copy engine (TMA) cuts a tensor. Axes are in PyTorch's order."""
 
     shape: tuple[int, ...]  # of all but the first axis
     strides: tuple[int, ...]  # in bytes, of all but the last axis
     box: tuple[int, ...]
+    itemsize: int
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,9 +96,9 @@ def tensor_map(address: int, blocks: int, boxes: Boxes) -> tuple[int, Any]:
     aligned = -(-ctypes.addressof(memory) // 64) * 64
     rank = len(boxes.box)
     _call(
-        _library().cuTensorMapEncodeTiled, ctypes.c_void_p(aligned), _UINT16, rank, ctypes.c_void_p(address),
-        (ctypes.c_uint64 * rank)(*boxes.shape[::-1], blocks), (ctypes.c_uint64 * rank)(*boxes.strides[::-1]),
-        (ctypes.c_uint32 * rank)(*boxes.box[::-1]), (ctypes.c_uint32 * rank)(*[1] * rank),
-        _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS,
+        _library().cuTensorMapEncodeTiled, ctypes.c_void_p(aligned), _UNSIGNED[boxes.itemsize], rank,
+        ctypes.c_void_p(address), (ctypes.c_uint64 * rank)(*boxes.shape[::-1], blocks),
+        (ctypes.c_uint64 * rank)(*boxes.strides[::-1]), (ctypes.c_uint32 * rank)(*boxes.box[::-1]),
+        (ctypes.c_uint32 * rank)(*[1] * rank), _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS,
     )  # fmt: skip
     return aligned, memory

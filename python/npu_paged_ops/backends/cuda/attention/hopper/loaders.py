@@ -1,22 +1,24 @@
-"""Brings keys and values into shared memory, one box of the copy engine (TMA) for each run of `C.box` rows of a page.
+"""Loaders: all that knows where queries, keys and values lie. The other roles see only rings of full tiles.
 
-A box that the sequence has no part in is asked for outside the cache, which gives zeros. One that it owns only partly
-may bring NaN along. The mask hides that in K, but 0 * NaN is NaN, so in V the loader overwrites those rows.
+K and V come by TMA, one box for each run of `C.box` rows of a page. A box that the sequence has no part in is asked for
+outside the cache, which gives zeros. One that it owns only partly may bring NaN along. The mask hides that in K, but
+0 * NaN is NaN, so in V the loader overwrites those rows.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ...common import at2
-from ...runtime.gluon import box_load, reinterpret
+from ...common import at2, clamp
+from ...runtime.gluon import box_load, gather_load, reinterpret
 from ..visibility import oldest_key
-from .rings import PLAIN, SWIZZLE, WARP, Ring, publish, rolled, signal, wait_empty
-from .tiles import Tile
+from .rings import PLAIN, WARP, Ring, publish, rolled, row_width, signal, swizzled, wait_empty, wait_full
+from .softmax import mma_layout
+from .tiles import ROWS, Tile, Tiles, ask_for_next, row_pointers, take_tile, tile_pointers
 
 
 @gluon.jit
-def block_pages(
+def _find_pages(
     table: gl.tensor, strides: gl.tuple, n: gl.tuple, tile: Tile, block: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
     """Lane i gets the page of the block's box i, or -1."""
@@ -25,7 +27,7 @@ def block_pages(
     owned = (lane < C.keys // C.box) & (key.to(gl.uint32) < tile.kv_len.to(gl.uint32))
     if C.windowed:
         owned &= key + C.box > oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C)
-    # The copy engine judges the ids, so nothing here waits for them. Cut to 32 bits, a wild one is still harmless.
+    # TMA judges the ids, so nothing here waits for them. Cut to 32 bits, a wild one is still harmless.
     return gl.load(at2(table, strides, tile.seq, key.to(gl.uint32) // C.page), owned, -1).to(gl.int32)
 
 
@@ -35,18 +37,19 @@ def _copy_box(
     target: gl.shared_memory_descriptor, i: gl.tensor, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the i-th run of `target`'s rows."""
-    COLUMNS: gl.constexpr = target.shape[1] // SWIZZLE
+    WIDTH: gl.constexpr = row_width(target.dtype)
+    COLUMNS: gl.constexpr = target.shape[1] // WIDTH
     layout: gl.constexpr = cache.layout
-    boxes = reinterpret(target, cache.dtype, [COLUMNS * C.keys // C.box, 1, C.box, 1, SWIZZLE], layout)
+    boxes = reinterpret(target, cache.dtype, [COLUMNS * C.keys // C.box, 1, C.box, 1, WIDTH], layout)
     for j in gl.static_range(COLUMNS):
-        coordinates = [corner[0], corner[1], corner[2], CHANNEL + j * SWIZZLE]
+        coordinates = [corner[0], corner[1], corner[2], CHANNEL + j * WIDTH]
         box_load(cache, coordinates, arrived, boxes.index(j * (C.keys // C.box) + i))
 
 
 @gluon.jit
 def _zero_rows(target: gl.shared_memory_descriptor, start: gl.tensor, stop: gl.tensor, C: gl.constexpr) -> None:
     """The swizzle keeps to a row of 128 bytes, so whole rows can be written as plain words."""
-    COLUMNS: gl.constexpr = target.shape[1] // SWIZZLE
+    COLUMNS: gl.constexpr = target.shape[1] // row_width(target.dtype)
     words = reinterpret(target, gl.int32, [COLUMNS * C.keys, 32], PLAIN)
     for row in range(start, stop):
         for j in gl.static_range(COLUMNS):
@@ -54,37 +57,26 @@ def _zero_rows(target: gl.shared_memory_descriptor, start: gl.tensor, stop: gl.t
 
 
 @gluon.jit
-def _within_block(key: gl.tensor, block: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return gl.minimum(gl.maximum(key - block * C.keys, 0), C.keys)
-
-
-@gluon.jit
-def copy_block(
-    ring: Ring, item: gl.tensor, cache: gl.tensor, CHANNEL: gl.constexpr, beside: gl.tuple, pages: gl.tensor,
-    n: gl.tuple, tile: Tile, block: gl.tensor, landed: gl.shared_memory_descriptor, cleaned: gl.tensor, C: gl.constexpr,
+def _fill(
+    ring: Ring, item: gl.tensor, cache: gl.tensor, PLACE: gl.constexpr, beside: gl.tuple, pages: gl.tensor, n: gl.tuple,
+    tile: Tile, block: gl.tensor, landed: gl.tuple, cleaned: gl.tensor, C: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Fills the ring's slot with a block's channels from CHANNEL on. `beside` is None, or a second (cache, buffers).
-
-    Values need `landed`, barriers like the ring's, on which the loader waits for a block that it must clean.
-    `cleaned` counts those blocks, and is returned.
-    """
+    """Fills the ring's slot with the block's PLACE-th run of channels. Returns the new count of `cleaned` ones."""
     slot = wait_empty(ring, item)
     target, arrived = ring.data.index(slot), ring.full.index(slot)
     if landed is not None:
-        head, tail = (
-            _within_block(oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C), block, C),
-            _within_block(tile.kv_len, block, C),
-        )
+        head = clamp(oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C) - block * C.keys, gl.to_tensor(C.keys))
+        tail = clamp(tile.kv_len - block * C.keys, gl.to_tensor(C.keys))
         dirty = (head | tail) & (C.box - 1) != 0
         if dirty:
-            arrived = landed.index(0)
+            arrived = landed[PLACE].index(0)
 
-    BYTES: gl.constexpr = 2 * C.keys * (target.shape[1] + (0 if beside is None else beside[1].shape[2]))
-    mbarrier.expect(arrived, BYTES)
+    CHANNELS: gl.constexpr = target.shape[1] + (0 if beside is None else beside[1].shape[2])
+    mbarrier.expect(arrived, C.keys * CHANNELS * target.dtype.primitive_bitwidth // 8)
     for i in range(rolled(C.keys // C.box)):
         page = gl.sum(gl.where(gl.arange(0, 32, WARP) == i, pages, 0), 0)
         corner = page, ((block * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32), tile.kv_head
-        _copy_box(cache, corner, CHANNEL, arrived, target, i, C)
+        _copy_box(cache, corner, PLACE * target.shape[1], arrived, target, i, C)
         if beside is not None:
             _copy_box(beside[0], corner, 0, arrived, beside[1].index(slot), i, C)
 
@@ -98,3 +90,73 @@ def copy_block(
             signal(ring.full, slot)
             cleaned += 1
     return cleaned
+
+
+@gluon.jit
+def stream_pages(
+    table: gl.tensor, strides: gl.tuple, n: gl.tuple, tiles: Tiles, cache: gl.tensor, rings: gl.tuple,
+    landed: gl.tuple, beside: gl.tuple, LEADS: gl.constexpr, C: gl.constexpr,
+) -> None:  # fmt: skip
+    """A role of one warp, whose `rings` divide the cache's channels. The one that LEADS asks for the next tile.
+
+    Values need `landed`: for each ring, barriers on which the loader waits for a block that it must clean.
+    `beside` is None, or a second (cache, buffers) that fills with the first ring.
+    """
+    tile, index, item, cleaned = take_tile(tiles, 0), 0, 0, gl.to_tensor(0)
+    while tile.blocks > 0:
+        upcoming = _find_pages(table, strides, n, tile, tile.last_block, C)
+        for step in range(tile.blocks):
+            if LEADS:
+                ask_for_next(tiles, tile, step)
+            block, before = tile.last_block - step, cleaned
+            pages, upcoming = upcoming, _find_pages(table, strides, n, tile, block - 1, C)
+            for i in gl.static_range(len(rings)):
+                # One wide block in flight an SM saturates memory. With more, some SMs run ahead and others finish late.
+                if len(rings) > 1:
+                    wait_full(rings[i], item - 1, step > 0)
+                cleaned = _fill(
+                    rings[i], item, cache, i, None if i else beside, pages, n, tile, block, landed, before, C
+                )
+            item += 1
+        index += 1
+        tile = take_tile(tiles, index)
+
+
+@gluon.jit
+def stream_queries(t: gl.tuple, s: gl.tuple, tiles: Tiles, ring: Ring, C: gl.constexpr) -> None:
+    """A role of one warp. It gathers with cp.async, so that any group size packs densely."""
+    WIDTH: gl.constexpr = row_width(ring.data.dtype)
+    layout: gl.constexpr = gl.BlockedLayout([1, WIDTH // 8], [8, 4], [1, 1], [1, 0])
+    rows = gl.arange(0, 8, gl.SliceLayout(1, layout))
+    channels = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+    tile, index = take_tile(tiles, 0), 0
+    while tile.blocks > 0:
+        for consumer in range(rolled(C.consumers)):
+            slot = wait_empty(ring, index * C.consumers + consumer)
+            q = ring.data.index(slot)
+            octets = reinterpret(q, q.dtype, [C.d // WIDTH * 8, 8, WIDTH], swizzled(q.dtype))
+            for i in range(rolled(ROWS // 8)):
+                pointers, exists = row_pointers(t.query, s.query, tile, consumer * ROWS + i * 8 + rows, C)
+                for j in gl.static_range(C.d // WIDTH):
+                    gather_load(octets.index(j * 8 + i), pointers + j * WIDTH + channels, exists)
+            async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
+        index += 1
+        tile = take_tile(tiles, index)
+
+
+@gluon.jit
+def load_mla_queries(
+    t: gl.tuple, s: gl.tuple, tile: Tile, right: gl.shared_memory_descriptor, rope: gl.shared_memory_descriptor,
+    C: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Fills `right` and `rope`, and returns the left half as a wgmma operand."""
+    HALF: gl.constexpr = right.shape[1]
+    copying: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    gather_load(right, *tile_pointers(t.query + HALF, s.query, tile, 0, HALF, copying, C))
+    gather_load(rope, *tile_pointers(t.q_rope, s.q_rope, tile, 0, rope.shape[1], copying, C))
+    async_copy.commit_group()
+    operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.keys), 2)
+    left = gl.load(*tile_pointers(t.query, s.query, tile, 0, HALF, operand, C), 0.0)
+    async_copy.wait_group(0)
+    publish()
+    return left

@@ -1,7 +1,7 @@
 """Paged MLA, for a latent of 512 and a rope part of 64. One persistent program an SM takes tiles of 64 rows:
 
     schedule      1 warp        claims the next tile
-    _load         1 warp        streams blocks of 64 tokens
+    stream_pages  1 warp        streams blocks of 64 tokens
     _score        4 warps       Q K^T and the softmax
     _accumulate   4 warps each  P V for the left or the right half of the latent's channels
 
@@ -15,20 +15,19 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...common import begin
-from ...runtime.gluon import barrier, gather_load
+from ...runtime.gluon import barrier
 from . import softmax
-from .loaders import block_pages, copy_block
+from .loaders import load_mla_queries, stream_pages
 from .results import finish_rows, write_output, write_piece
 from .rings import (
     PLAIN,
-    SWIZZLED,
     Ring,
     any_in_warp,
     declare_vote,
     new_barriers,
+    new_buffers,
     new_ring,
     publish,
     release,
@@ -39,18 +38,8 @@ from .rings import (
     wait_full,
 )
 from .scheduler import schedule
-from .softmax import ROWS, mma_layout
-from .tiles import (
-    Tile,
-    Tiles,
-    ask_for_next,
-    hold_tile,
-    let_go,
-    new_tiles,
-    reread_tile,
-    row_pointers,
-    take_tile,
-)
+from .softmax import mma_layout
+from .tiles import ROWS, Tiles, hold_tile, let_go, new_tiles, reread_tile
 
 _HALF, _ROPE = gl.constexpr(256), gl.constexpr(64)  # _ROPE is also ROWS and C.keys, so P fits a block's rope part
 _LEFT_SLOTS, _RIGHT_SLOTS = gl.constexpr(3), gl.constexpr(2)
@@ -69,59 +58,6 @@ class _Rings(NamedTuple):
 
 
 @gluon.jit
-def _load(
-    t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, latents: gl.tensor, ropes: gl.tensor,
-    left_landed: gl.shared_memory_descriptor, right_landed: gl.shared_memory_descriptor, C: gl.constexpr,
-) -> None:  # fmt: skip
-    tile, index, item, cleaned = take_tile(rings.tiles, 0), 0, 0, 0
-    while tile.blocks > 0:
-        upcoming = block_pages(t.block_table, s.block_table, n, tile, tile.last_block, C)
-        for step in range(tile.blocks):
-            ask_for_next(rings.tiles, tile, step)
-            block = tile.last_block - step
-            pages, upcoming = upcoming, block_pages(t.block_table, s.block_table, n, tile, block - 1, C)
-            # One block in flight an SM saturates memory. With more, some SMs run ahead and the others finish late.
-            wait_full(rings.left, item - 1, step > 0)
-            copy_block(
-                rings.left, item, latents, 0, (ropes, rings.ropes), pages, n, tile, block, left_landed, cleaned, C
-            )
-            wait_full(rings.right, item - 1, step > 0)
-            cleaned = copy_block(
-                rings.right, item, latents, _HALF, None, pages, n, tile, block, right_landed, cleaned, C
-            )
-            item += 1
-        index += 1
-        tile = take_tile(rings.tiles, index)
-
-
-@gluon.jit
-def _query_rows(
-    x: gl.tensor, strides: gl.tuple, tile: Tile, WIDTH: gl.constexpr, layout: gl.constexpr, C: gl.constexpr
-) -> gl.tuple:
-    pointers, exists = row_pointers(x, strides, tile, gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
-    return pointers + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :], exists
-
-
-@gluon.jit
-def _load_queries(
-    t: gl.tuple, s: gl.tuple, tile: Tile, q_right: gl.shared_memory_descriptor, q_rope: gl.shared_memory_descriptor,
-    C: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    """Fills `q_right` and `q_rope`, and returns the left half."""
-    copying: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    pointers, exists = _query_rows(t.query + _HALF, s.query, tile, _HALF, copying, C)
-    gather_load(q_right, pointers, exists)
-    pointers, exists = _query_rows(t.q_rope, s.q_rope, tile, _ROPE, copying, C)
-    gather_load(q_rope, pointers, exists)
-    async_copy.commit_group()
-    left, present = _query_rows(t.query, s.query, tile, _HALF, gl.DotOperandLayout(0, mma_layout(C.keys), 2), C)
-    q_left = gl.load(left, present, 0.0)
-    async_copy.wait_group(0)
-    publish()
-    return q_left
-
-
-@gluon.jit
 def _add_scores(scores: gl.tensor, q: gl.tensor, keys: gl.shared_memory_descriptor, ADD: gl.constexpr) -> gl.tensor:
     return hopper.warpgroup_mma(q, keys.permute([1, 0]), scores, use_acc=ADD, is_async=True)
 
@@ -134,7 +70,7 @@ def _score(
     zeros = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     tile, index, item = hold_tile(rings.tiles, 0), 0, 0
     while tile.blocks > 0:
-        q_left = _load_queries(t, s, tile, q_right.index(0), q_rope.index(0), C)
+        q_left = load_mla_queries(t, s, tile, q_right.index(0), q_rope.index(0), C)
         sums = softmax.no_sums(zeros, n, C)
         masked_steps, item = softmax.clear_steps(n, tile, 0, C)[0], uniform(item)
         slot = item * 0
@@ -225,17 +161,18 @@ def mla(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, latents: gl.tens
     dtype: gl.constexpr = latents.dtype
     rings = _Rings(
         new_tiles(4),
-        new_ring(gl.allocate_shared_memory(dtype, [_LEFT_SLOTS, C.keys, _HALF], SWIZZLED), _LEFT_SLOTS, 1, 2),
-        new_ring(gl.allocate_shared_memory(dtype, [_RIGHT_SLOTS, C.keys, _HALF], SWIZZLED), _RIGHT_SLOTS, 1, 1),
-        gl.allocate_shared_memory(dtype, [_LEFT_SLOTS, C.keys, _ROPE], SWIZZLED),
+        new_ring(new_buffers(dtype, [_LEFT_SLOTS, C.keys, _HALF]), _LEFT_SLOTS, 1, 2),
+        new_ring(new_buffers(dtype, [_RIGHT_SLOTS, C.keys, _HALF]), _RIGHT_SLOTS, 1, 1),
+        new_buffers(dtype, [_LEFT_SLOTS, C.keys, _ROPE]),
         gl.allocate_shared_memory(gl.float32, [_LEFT_SLOTS, ROWS], PLAIN),
         gl.allocate_shared_memory(gl.float32, [_LEFT_SLOTS, ROWS], PLAIN),
         new_barriers(_LEFT_SLOTS, 1),
         new_barriers(_LEFT_SLOTS, 1),
     )
-    left_landed, right_landed = new_barriers(_LEFT_SLOTS, 1), new_barriers(_RIGHT_SLOTS, 1)
-    q_right = gl.allocate_shared_memory(dtype, [1, ROWS, _HALF], SWIZZLED)
-    q_rope = gl.allocate_shared_memory(dtype, [1, ROWS, _ROPE], SWIZZLED)
+    halves, landed = (rings.left, rings.right), (new_barriers(_LEFT_SLOTS, 1), new_barriers(_RIGHT_SLOTS, 1))
+    beside = ropes, rings.ropes
+    q_right = new_buffers(dtype, [1, ROWS, _HALF])
+    q_rope = new_buffers(dtype, [1, ROWS, _ROPE])
     hopper.fence_async_shared()
     begin(C)
 
@@ -244,6 +181,6 @@ def mla(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, latents: gl.tens
         (_score, (t, s, n, rings, q_right, q_rope, C)),
         (_accumulate, (t, s, rings, 0, C)),
         (_accumulate, (t, s, rings, 1, C)),
-        (_load, (t, s, n, rings, latents, ropes, left_landed, right_landed, C)),
+        (stream_pages, (t.block_table, s.block_table, n, rings.tiles, latents, halves, landed, beside, True, C)),
         (schedule, (t, n, rings.tiles, C)),
     ], [4, 4, 1, 1], [160, 160, 24, 24])  # fmt: skip

@@ -1,8 +1,8 @@
 """Paged prefill. One persistent program an SM runs these roles, joined by rings:
 
     schedule        1 warp        claims the next tile
-    _load_queries   1 warp        gathers Q with cp.async, so that any group size packs densely
-    _load_pages     1 warp each   streams K or V in blocks
+    stream_queries  1 warp        loads Q
+    stream_pages    1 warp each   loads K or V
     _attend         4 warps each  two or three consumers of 64 rows, which take turns on the tensor cores
 
 A consumer's step issues this block's Q K^T and the previous block's P V, then runs the softmax while they and the
@@ -14,39 +14,15 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...common import begin
-from ...runtime.gluon import gather_load, reinterpret
 from . import operand, softmax
-from .loaders import block_pages, copy_block
+from .loaders import stream_pages, stream_queries
 from .results import finish_rows, write_output, write_piece
-from .rings import (
-    SWIZZLE,
-    SWIZZLED,
-    Ring,
-    declare_vote,
-    new_barriers,
-    new_ring,
-    release,
-    rolled,
-    signal,
-    slot_of,
-    wait_empty,
-    wait_full,
-)
+from .rings import Ring, declare_vote, new_barriers, new_buffers, new_ring, release, signal, slot_of, wait_full
 from .scheduler import schedule
-from .softmax import ROWS, Sums, mma_layout
-from .tiles import (
-    Tile,
-    Tiles,
-    ask_for_next,
-    hold_tile,
-    new_tiles,
-    reread_tile,
-    row_pointers,
-    take_tile,
-)
+from .softmax import Sums, mma_layout
+from .tiles import ROWS, Tile, Tiles, hold_tile, new_tiles, reread_tile
 
 _TURN_BARRIER = gl.constexpr(12)  # first of the consumers' named barriers; Triton numbers its own from 0
 
@@ -56,46 +32,6 @@ class _Rings(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
-
-
-@gluon.jit
-def _load_queries(t: gl.tuple, s: gl.tuple, rings: _Rings, C: gl.constexpr) -> None:
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [1, 1], [1, 0])
-    rows = gl.arange(0, 8, gl.SliceLayout(1, layout))
-    channels = gl.arange(0, SWIZZLE, gl.SliceLayout(0, layout))[None, :]
-    tile, index = take_tile(rings.tiles, 0), 0
-    while tile.blocks > 0:
-        for consumer in range(rolled(C.consumers)):
-            slot = wait_empty(rings.q, index * C.consumers + consumer)
-            q = rings.q.data.index(slot)
-            octets = reinterpret(q, q.dtype, [C.dv // SWIZZLE * 8, 8, SWIZZLE], SWIZZLED)
-            for i in range(rolled(ROWS // 8)):
-                pointers, exists = row_pointers(t.query, s.query, tile, consumer * ROWS + i * 8 + rows, C)
-                for j in gl.static_range(C.dv // SWIZZLE):
-                    gather_load(octets.index(j * 8 + i), pointers + j * SWIZZLE + channels, exists)
-            async_copy.mbarrier_arrive(rings.q.full.index(slot), increment_count=False)
-        index += 1
-        tile = take_tile(rings.tiles, index)
-
-
-@gluon.jit
-def _load_pages(
-    table: gl.tensor, strides: gl.tuple, n: gl.tuple, tiles: Tiles, ring: Ring, cache: gl.tensor,
-    landed: gl.shared_memory_descriptor, C: gl.constexpr,
-) -> None:  # fmt: skip
-    """`landed` is None for K."""
-    tile, index, item, cleaned = take_tile(tiles, 0), 0, 0, 0
-    while tile.blocks > 0:
-        upcoming = block_pages(table, strides, n, tile, tile.last_block, C)
-        for step in range(tile.blocks):
-            if landed is None:
-                ask_for_next(tiles, tile, step)
-            block = tile.last_block - step
-            pages, upcoming = upcoming, block_pages(table, strides, n, tile, block - 1, C)
-            cleaned = copy_block(ring, item, cache, 0, None, pages, n, tile, block, landed, cleaned, C)
-            item += 1
-        index += 1
-        tile = take_tile(tiles, index)
 
 
 @gluon.jit
@@ -118,7 +54,7 @@ def _multiply(
 ) -> gl.tuple:  # fmt: skip
     """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
     # Not visibly constant: hoisted from the loops, the 16 descriptors of a wide head's queries would spill.
-    q = rings.q.data.index(q_slot + (item >> 31 if C.dv > 128 else 0))
+    q = rings.q.data.index(q_slot + (item >> 31 if C.d > 128 else 0))
     p = operand.as_operand(p, q.dtype, acc)
     k_slot = wait_full(rings.k, item, has_k)
     _await_turn(CONSUMER)
@@ -270,9 +206,7 @@ def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.c
             state = _steps(n, rings, tile, q_slot, state, item, stop, tile.blocks, True, CONSUMER, C)
         p, acc, peak, total = operand.between_tiles(state[0]), state[1], state[2].peak, state[2].total
         release(rings.q, q_slot, True)
-        signal(
-            rings.tiles.ring.empty, slot_of(rings.tiles.ring.empty, index - 1), has_v
-        )  # `let_go`: the warps just met
+        signal(rings.tiles.ring.empty, slot_of(rings.tiles.ring.empty, index - 1), has_v)  # the warps just met
         index, item, blocks_before = index + 1, item + tile.blocks, tile.blocks
 
 
@@ -280,9 +214,9 @@ def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.c
 def prefill(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, keys: gl.tensor, values: gl.tensor) -> None:
     declare_vote()
     Q_SLOTS: gl.constexpr = C.query_stages * C.consumers
-    q = new_ring(gl.allocate_shared_memory(keys.dtype, [Q_SLOTS, ROWS, C.dv], SWIZZLED), Q_SLOTS, 32, 1)
-    k = new_ring(gl.allocate_shared_memory(keys.dtype, [C.stages, C.keys, C.dv], SWIZZLED), C.stages, 1, C.consumers)
-    v = new_ring(gl.allocate_shared_memory(keys.dtype, [C.stages, C.keys, C.dv], SWIZZLED), C.stages, 1, C.consumers)
+    q = new_ring(new_buffers(t.query.dtype.element_ty, [Q_SLOTS, ROWS, C.d]), Q_SLOTS, 32, 1)
+    k = new_ring(new_buffers(keys.dtype, [C.stages, C.keys, C.d]), C.stages, 1, C.consumers)
+    v = new_ring(new_buffers(values.dtype, [C.stages, C.keys, C.dv]), C.stages, 1, C.consumers)
     rings, landed = _Rings(new_tiles(C.consumers + 3), q, k, v), new_barriers(C.stages, 1)
     v_table = t.block_table if t.value_block_table is None else t.value_block_table
     v_strides = s.block_table if t.value_block_table is None else s.value_block_table
@@ -294,9 +228,9 @@ def prefill(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, keys: gl.ten
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),
             (_attend, (t, s, n, rings, 1, C)),
-            (_load_pages, (t.block_table, s.block_table, n, rings.tiles, k, keys, None, C)),
-            (_load_pages, (v_table, v_strides, n, rings.tiles, v, values, landed, C)),
-            (_load_queries, (t, s, rings, C)),
+            (stream_pages, (t.block_table, s.block_table, n, rings.tiles, keys, (k,), None, None, True, C)),
+            (stream_pages, (v_table, v_strides, n, rings.tiles, values, (v,), (landed,), None, False, C)),
+            (stream_queries, (t, s, rings.tiles, q, C)),
             (schedule, (t, n, rings.tiles, C)),
         ], [4, 1, 1, 1, 1], [232, 40, 40, 40, 40])  # fmt: skip
     else:
@@ -304,8 +238,8 @@ def prefill(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, keys: gl.ten
             (_attend, (t, s, n, rings, 0, C)),
             (_attend, (t, s, n, rings, 1, C)),
             (_attend, (t, s, n, rings, 2, C)),
-            (_load_pages, (t.block_table, s.block_table, n, rings.tiles, k, keys, None, C)),
-            (_load_pages, (v_table, v_strides, n, rings.tiles, v, values, landed, C)),
-            (_load_queries, (t, s, rings, C)),
+            (stream_pages, (t.block_table, s.block_table, n, rings.tiles, keys, (k,), None, None, True, C)),
+            (stream_pages, (v_table, v_strides, n, rings.tiles, values, (v,), (landed,), None, False, C)),
+            (stream_queries, (t, s, rings.tiles, q, C)),
             (schedule, (t, n, rings.tiles, C)),
         ], [4, 4, 1, 1, 1, 1], [160, 160, 32, 32, 32, 32])  # fmt: skip

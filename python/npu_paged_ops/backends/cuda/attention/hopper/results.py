@@ -1,12 +1,11 @@
-"""Writes a tile's result: to the output, or as pieces in the layout that the portable `_results` joins."""
+"""Writes a tile's result: to the output, or as pieces for `join`."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common import at2
 from ..results import head_options, normalise, peaks
-from .softmax import ROWS
-from .tiles import Tile, row_pointers, tile_rows
+from .tiles import ROWS, Tile, tile_pointers, tile_rows
 
 
 @gluon.jit
@@ -49,5 +48,5 @@ def write_output(
     C: gl.constexpr,
 ) -> None:  # fmt: skip
     layout: gl.constexpr = result.type.layout
-    pointers, exists = row_pointers(t.out, s.out, tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
-    gl.store(pointers + CHANNEL + gl.arange(0, result.shape[1], gl.SliceLayout(0, layout))[None, :], result, exists)
+    pointers, exists = tile_pointers(t.out + CHANNEL, s.out, tile, first_row, result.shape[1], layout, C)
+    gl.store(pointers, result, exists)

@@ -7,18 +7,33 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ...runtime.driver import SWIZZLE_BYTES
 from ...runtime.gluon import ARRIVAL_MEETS, barrier
 
 WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # a tile is [channels / 64][rows][64]
-SWIZZLE = gl.constexpr(64)  # channels in one swizzled row of 128 bytes
 
 
 class Ring(NamedTuple):
     data: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
+
+
+@gluon.constexpr_function
+def swizzled(dtype: gl.dtype) -> gl.NVMMASharedLayout:
+    """What wgmma reads: [channels / row_width][rows][row_width]."""
+    return gl.NVMMASharedLayout(SWIZZLE_BYTES, dtype.primitive_bitwidth)
+
+
+@gluon.constexpr_function
+def row_width(dtype: gl.dtype) -> int:
+    return 8 * SWIZZLE_BYTES // dtype.primitive_bitwidth
+
+
+@gluon.jit
+def new_buffers(dtype: gl.constexpr, shape: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(dtype, shape, swizzled(dtype))
 
 
 @gluon.jit

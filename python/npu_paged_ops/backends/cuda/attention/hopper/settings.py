@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npu_paged_ops.ops.attention import AttentionCall
+from npu_paged_ops.ops.attention import AttentionProblem
 
-from ...runtime.driver import Boxes
+from ...runtime.driver import SWIZZLE_BYTES, Boxes
 from ...runtime.gpu import Gpu
 from ...runtime.plan import Kernel, Plan, Work
 from ...settings import cdiv
-from ..problem import plan_schedule
+from ..problem import Constants, plan_schedule
 from ..results import JOIN_REGISTERS, join_lanes
 from . import work_list
 from .join import join_work
@@ -24,15 +24,7 @@ _LEAST_SPLIT = 512  # keys; no shorter context repays the launch of a join
 
 
 @dataclass(frozen=True)
-class _Constants:
-    kv_heads: int
-    group: int
-    page: int
-    dv: int
-    dv_padded: int
-    causal: bool
-    windowed: bool
-    capped: bool
+class _Constants(Constants):
     rough_tanh: bool
     bfloat16: bool
     optimistic: bool  # clear blocks skip the search for a maximum, until a warp meets one that needed it
@@ -44,37 +36,29 @@ class _Constants:
     stages: int  # blocks of K, and of V, in shared memory
     query_stages: int
     piece_cost: float  # writing and reading a full piece, in blocks
-    dependent_launch: bool = True
 
 
-def _constants(call: AttentionCall, is_mla: bool) -> _Constants:
-    _, page, kv_heads, dv = call.value_cache.shape
+def _constants(call: AttentionProblem, c: Constants, is_mla: bool) -> _Constants:
+    width = max(c.d, c.dv)
     if is_mla:  # small boxes keep the rows to clean few, in blocks that are a third of shared memory
         consumers, keys, stages, query_stages, box, piece_cost = 1, 64, 0, 0, 16, 3.0
-    elif dv == 64:  # the softmax outlasts the products, and it takes a third consumer to keep the tensor cores fed
+    elif width == 64:  # the softmax outlasts the products, and it takes a third consumer to keep the tensor cores fed
         consumers, keys, stages, query_stages, box, piece_cost = 3, 128, 3, 2, 64, 2.0
-    elif dv == 128:
+    elif width == 128:
         consumers, keys, stages, query_stages, box, piece_cost = 2, 128, 2, 2, 64, 2.0
     else:  # the accumulator takes half of the registers, and one tile of queries a third of shared memory
         consumers, keys, stages, query_stages, box, piece_cost = 2, 64, 2, 1, 64, 4.0
-    bfloat16, capped = call.query.dtype == torch.bfloat16, call.softcap is not None
-    optimistic = bfloat16 and dv == 128  # at 64 the second look at the scores would spill, and at 256 it saves nothing
+    bfloat16 = call.query.dtype == torch.bfloat16
+    optimistic = bfloat16 and width == 128  # at 64 a second look at the scores would spill; at 256 it saves nothing
     return _Constants(
-        kv_heads=kv_heads,
-        group=call.query.shape[1] // kv_heads,
-        page=page,
-        dv=dv,
-        dv_padded=dv,
-        causal=call.causal,
-        windowed=call.window is not None,
-        capped=capped,
-        rough_tanh=capped and bfloat16 and call.lse is None,
+        **vars(c),
+        rough_tanh=c.capped and bfloat16 and call.lse is None,
         bfloat16=bfloat16,
         optimistic=optimistic,
         rows=64 * consumers,
         keys=keys,
         early_keys=0 if consumers == 3 else keys * (3 if optimistic else 4) // 8,
-        box=math.gcd(page, box),
+        box=math.gcd(c.page, box),
         consumers=consumers,
         stages=stages,
         query_stages=query_stages,
@@ -83,14 +67,14 @@ def _constants(call: AttentionCall, is_mla: bool) -> _Constants:
 
 
 def _boxes(cache: Tensor, box: int) -> Boxes:
-    strides = [2 * cache.stride(axis) if axis == 0 or cache.shape[axis] > 1 else 16 for axis in range(3)]
-    return Boxes(tuple(cache.shape[1:]), tuple(strides), (1, box, 1, 64))
+    strides = [cache.itemsize * cache.stride(axis) if axis == 0 or cache.shape[axis] > 1 else 16 for axis in range(3)]
+    return Boxes(tuple(cache.shape[1:]), tuple(strides), (1, box, 1, SWIZZLE_BYTES // cache.itemsize), cache.itemsize)
 
 
-def plan_hopper(call: AttentionCall, gpu: Gpu) -> Plan:
+def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     rope_cache = call.rope_cache
     is_mla = rope_cache is not None
-    c, sms, join_rows = _constants(call, is_mla), gpu.sms, work_list.JOIN_ROWS.value
+    c, sms, join_rows = _constants(call, Constants.of(call, gpu), is_mla), gpu.sms, work_list.JOIN_ROWS.value
     second = ("value_cache", call.value_cache) if rope_cache is None else ("rope_cache", rope_cache)
     maps = [(name, _boxes(cache, c.box)) for name, cache in (("key_cache", call.key_cache), second)]
     kernels = [

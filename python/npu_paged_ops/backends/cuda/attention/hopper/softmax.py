@@ -12,9 +12,8 @@ from triton.experimental.gluon import language as gl
 from ...common import LOG2E
 from ..visibility import oldest_key, visible
 from .rings import any_in_warp
-from .tiles import Tile, tile_rows
+from .tiles import ROWS, Tile, tile_rows
 
-ROWS = gl.constexpr(64)  # one wgmma's M
 _LOWEST = gl.constexpr(-3.4028234663852886e38)  # finite, so that a row which has seen nothing gets weights of 0
 # From here on, float32 may round a `top` by 1/16 or more. Shifting is slower, and real scores reach 2^17 (pythia-160m).
 _HUGE = gl.constexpr(2.0**20)

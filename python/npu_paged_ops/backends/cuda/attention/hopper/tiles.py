@@ -8,19 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...common import at2, split_rows
 from ...runtime.gluon import barrier
-from .rings import (
-    PLAIN,
-    WARP,
-    Ring,
-    new_barriers,
-    new_ring,
-    signal,
-    slot_of,
-    uniform,
-    wait_empty,
-    wait_full,
-)
+from .rings import PLAIN, WARP, Ring, new_barriers, new_ring, signal, slot_of, uniform, wait_empty, wait_full
 
+ROWS = gl.constexpr(64)  # of a consumer: one wgmma's M
 _CLAIM_AHEAD = gl.constexpr(2)  # blocks left to load when the next tile is claimed: any earlier balances worse
 _FIELDS, _PITCH, _SLOTS = gl.constexpr(10), gl.constexpr(16), gl.constexpr(4)
 
@@ -101,6 +91,16 @@ def row_pointers(x: gl.tensor, strides: gl.tuple, tile: Tile, rows: gl.tensor, C
     """[rows, 1] pointers into the queries or the output, and which of those rows exist."""
     token, head, exists = tile_rows(tile, rows, C)
     return at2(x, strides, tile.q_start + token, head)[:, None], exists[:, None]
+
+
+@gluon.jit
+def tile_pointers(
+    x: gl.tensor, strides: gl.tuple, tile: Tile, first_row: gl.constexpr, WIDTH: gl.constexpr, layout: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The same for [ROWS, WIDTH]."""
+    pointers, exists = row_pointers(x, strides, tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
+    return pointers + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :], exists
 
 
 @gluon.jit

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from npu_paged_ops.ops.attention import AttentionCall
+from npu_paged_ops.ops.attention import AttentionProblem
 
 from ...runtime.compiler import KernelTooLarge
 from ...runtime.gpu import Gpu
 from ...runtime.plan import Kernel, Plan, Work, is_aligned
 from ...settings import cdiv, power_of_2_above, power_of_2_below
-from ..problem import LEAST_FACTOR, Schedule, plan_schedule
+from ..problem import LEAST_FACTOR, Constants, Schedule, plan_schedule
 from ..results import JOIN_REGISTERS, join_lanes
 from .settings import Settings, Shape, choose, share_count, split_count
 from .split_kv import attend_tiles, join_tiles
@@ -46,19 +46,11 @@ def _parts(size: int) -> _Parts:
 
 
 @dataclass(frozen=True)
-class _Constants:
-    kv_heads: int
-    group: int
-    page: int
+class _Constants(Constants):
     key: _Parts
     rope: _Parts
     value_parts: _Parts
-    dv: int
-    dv_padded: int
     one_query: bool
-    causal: bool
-    windowed: bool
-    capped: bool
     aligned: bool  # tiles start at multiples of their size
     folded: bool  # the scores need only a positive factor, which the exponential's own multiply-add applies
     boost: float  # weights are 2^boost times too large, so that float16 does not flush small ones to 0
@@ -70,10 +62,9 @@ class _Constants:
     stages: int
     seq_cost: int
     least_steps: int  # in a piece of `attend_tiles`
-    dependent_launch: bool
 
 
-def plan_portable(call: AttentionCall, gpu: Gpu) -> Plan:
+def plan_portable(call: AttentionProblem, gpu: Gpu) -> Plan:
     d, dv, rope = call.query.shape[2], call.out.shape[2], 0 if call.q_rope is None else call.q_rope.shape[2]
     caches = [x for x in (call.key_cache, call.value_cache, call.rope_cache) if x is not None]
     key_width, value_width = _parts(d).width + _parts(rope).width, _parts(dv).width
@@ -103,23 +94,15 @@ def plan_portable(call: AttentionCall, gpu: Gpu) -> Plan:
             settings = smaller
 
 
-def _constants(gpu: Gpu, call: AttentionCall, shape: Shape, settings: Settings, rope: int) -> _Constants:
-    _, page, kv_heads, dv = call.value_cache.shape
+def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Settings, rope: int) -> _Constants:
     short = call.window is not None and call.window <= _LEAST_PIECE
     plain = call.softcap is None and call.alibi_slopes is None and call.bias is None and call.k_scale is None
     return _Constants(
-        kv_heads=kv_heads,
-        group=shape.group,
-        page=page,
+        **vars(Constants.of(call, gpu)),
         key=_parts(call.query.shape[2]),
         rope=_parts(rope),
-        value_parts=_parts(dv),
-        dv=dv,
-        dv_padded=power_of_2_above(dv),
+        value_parts=_parts(call.out.shape[2]),
         one_query=shape.one_query,
-        causal=call.causal,
-        windowed=call.window is not None,
-        capped=call.softcap is not None,
         aligned=not (shape.one_query and call.window is not None),
         folded=plain and settings.rows >= 64 and call.score_factor > LEAST_FACTOR,
         boost=15.0 * (call.value_cache.dtype != torch.bfloat16 and call.query.dtype != torch.float32),
@@ -131,7 +114,6 @@ def _constants(gpu: Gpu, call: AttentionCall, shape: Shape, settings: Settings, 
         stages=settings.stages,
         seq_cost=settings.seq_cost,
         least_steps=cdiv(_LEAST_PIECE, settings.tile),
-        dependent_launch=gpu.dependent_launch,
     )
 
 
@@ -154,7 +136,7 @@ def _shares(gpu: Gpu, settings: Settings, c: _Constants) -> Schedule:
     return [Kernel(attend_shares, c, settings.warps, may_stream=True), join], work
 
 
-def _tiles(gpu: Gpu, settings: Settings, c: _Constants, call: AttentionCall) -> Schedule:
+def _tiles(gpu: Gpu, settings: Settings, c: _Constants, call: AttentionProblem) -> Schedule:
     kernels = [Kernel(attend_tiles, c, settings.warps, settings.registers, may_stream=c.one_query)]
     if not c.never_split:
         kernels.append(Kernel(join_tiles, c, warps=1, registers=JOIN_REGISTERS))
