@@ -64,17 +64,21 @@ def test_code_on_an_npu(request):
     run(ON_AN_NPU)
 
 
-def run_as_rank(rank, store):
+def run_as_rank(rank, page, store):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store.as_uri(), datetime.timedelta(seconds=120), world_size=RANKS, rank=rank)
-    run(ON_RANKS)
+    run(page)
     dist.barrier()
     dist.destroy_process_group()
 
 
+def run_on_ranks(page, folder):
+    torch.multiprocessing.spawn(run_as_rank, (page, folder / "store"), nprocs=RANKS)
+
+
 def test_code_on_two_ranks(tmp_path):
-    torch.multiprocessing.spawn(run_as_rank, (tmp_path / "store",), nprocs=RANKS)
+    run_on_ranks(ON_RANKS, tmp_path)
 
 
 def anchors(page):

@@ -1,15 +1,14 @@
-"""All that looks public is frozen at release, so it is listed here. test_texts.py has the signatures."""
+"""All that looks public is frozen at release, so it is listed here. test_released.py holds us to the last one."""
 
 import pkgutil
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
 import npu_paged_ops
 from npu_paged_ops import atb, distributed, testing
-from npu_paged_ops.__main__ import main
+from tests.released import surface
 
 NAMES = {
     npu_paged_ops: {
@@ -63,13 +62,5 @@ def test_environment_variables():
     assert set(re.findall(r"\bNPU_PAGED_OPS_\w+", source)) == VARIABLES
 
 
-def test_commands_and_flags(monkeypatch, capsys):
-    def listed(pattern, *command):
-        monkeypatch.setattr(sys, "argv", ["npu_paged_ops", *command, "--help"])
-        with pytest.raises(SystemExit, match="0"):
-            main()
-        return set(re.findall(pattern, capsys.readouterr().out, re.MULTILINE))
-
-    monkeypatch.setenv("PYTHON_COLORS", "0")
-    commands = listed(r"^    (\w+)")
-    assert {name: listed(r"^  (-[\w-]+)", name) - {"-h"} for name in commands} == FLAGS
+def test_commands_and_flags():
+    assert {command: {x.split()[0] for x in flags} - {"-h"} for command, flags in surface.flags().items()} == FLAGS

@@ -1,64 +1,23 @@
-"""Signatures, schemas and error messages, word for word. EXPECTTEST_ACCEPT=1 records changes."""
+"""The private operators' schemas, and error messages, word for word."""
 
-import inspect
 import textwrap
 
 import pytest
 import torch
 
 import npu_paged_ops
-from npu_paged_ops import distributed, testing
-from tests.calls import OPERATORS, valid_call
+from tests.calls import valid_call
 from tests.cases import ints
-
-expecttest = pytest.importorskip("expecttest")
 
 
 def listing(lines):
     return "".join(f"{textwrap.fill(line, 110, subsequent_indent='    ')}\n" for line in lines)
 
 
-def test_public_signatures():
-    def plain(function):
-        parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-        return f"{function.__name__}{inspect.Signature(parameters)}"
-
-    functions = [getattr(npu_paged_ops, name) for name in (*OPERATORS, "use_backend")]
-    functions += [getattr(module, name) for module in (distributed, testing) for name in module.__all__]
-    expecttest.assert_expected_inline(
-        listing(map(plain, functions)),
-        """\
-paged_cache_load(key_cache, value_cache, block_table, context_lens, *, seq_starts=None, cumsum=False,
-    key=None, value=None, kv_layout='NHD')
-paged_cache_store(key, value, key_cache, value_cache, slot_mapping, *, k_scale=None, v_scale=None,
-    kv_layout='NHD')
-paged_decode(query, key_cache, value_cache, block_table, context_lens, *, scale=None, window=None, sinks=None,
-    alibi_slopes=None, softcap=None, bias=None, k_scale=None, v_scale=None, value_block_table=None,
-    kv_layout='NHD', out=None, return_lse=False, batch_invariant=False)
-paged_prefill(query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, *, causal=True,
-    scale=None, window=None, sinks=None, alibi_slopes=None, softcap=None, bias=None, k_scale=None,
-    v_scale=None, value_block_table=None, kv_layout='NHD', out=None, return_lse=False, batch_invariant=False)
-mla_decode(q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, *, scale, cu_seqlens_q=None,
-    out=None, return_lse=False, batch_invariant=False)
-merge_attention(out_a, lse_a, out_b, lse_b)
-rope(x, positions, cos, sin, *, style='neox', out=None)
-rope_and_store(query, key, value, positions, cos, sin, key_cache, value_cache, slot_mapping, *, style='neox',
-    k_scale=None, v_scale=None, kv_layout='NHD')
-use_backend(name)
-merge_across_ranks(out, lse, group=None)
-SupportedDevices(devices)
-hostile_cache(key, value, context_lens, *, page_size=16, first_tokens=None, table_width=None,
-    index_dtype=torch.int32, kv_layout='NHD', seed=0)
-""",
-    )
-
-
 def test_schemas_mark_all_that_is_written():
     names = "paged_cache_load", "paged_cache_store", "paged_attention", "mla_decode", "merge_attention", "rope"
     schemas = [str(getattr(torch.ops.npu_paged_ops, name).default._schema) for name in (*names, "rope_and_store")]
-    expecttest.assert_expected_inline(
-        listing(schemas),
-        """\
+    expected = """\
 npu_paged_ops::paged_cache_load(Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens,
     Tensor? seq_starts, Tensor(a!) key, Tensor(b!) value, bool cumsum, str kv_layout) -> ()
 npu_paged_ops::paged_cache_store(Tensor key, Tensor? value, Tensor(a!) key_cache, Tensor(b!)? value_cache,
@@ -78,8 +37,8 @@ npu_paged_ops::rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, Tensor(a
 npu_paged_ops::rope_and_store(Tensor(a!) query, Tensor key, Tensor? value, Tensor positions, Tensor cos,
     Tensor sin, Tensor(b!) key_cache, Tensor(c!)? value_cache, Tensor slot_mapping, Tensor? k_scale, Tensor?
     v_scale, float? k_scale_number, float? v_scale_number, str style, str kv_layout) -> ()
-""",
-    )
+"""
+    assert listing(schemas) == expected
 
 
 def message(operator, **spoilers):
@@ -115,9 +74,7 @@ def test_error_messages():
         message("rope", positions=ints([0, 1, 50])),
         message("rope", x=lambda x: x[..., :8]),
     ]
-    expecttest.assert_expected_inline(
-        listing(messages),
-        """\
+    expected = """\
 TypeError: query must be float32, float16 or bfloat16, got float64
 TypeError: key_cache must have the dtype of query, float16, or be float8_e4m3fn, got float32
 ValueError: query must have shape [B, H, D], got [4, 32]
@@ -141,5 +98,5 @@ IndexError: slot_mapping[1] must be negative or one of the cache's 144 slots, go
 ValueError: value and value_cache must both be tensors or both be None, got only value_cache
 IndexError: positions[2] must be in 0..49 (cos has 50 rows), got 50
 ValueError: cos and sin must have at most 4 columns, half the head size of x, got 8
-""",
-    )
+"""
+    assert listing(messages) == expected

@@ -1,0 +1,71 @@
+"""What the release promised still holds: its examples run, and its API has only grown."""
+
+import json
+
+import pytest
+import torch
+
+from npu_paged_ops import atb
+from npu_paged_ops.testing import SupportedDevices
+from tests.atb.common import assert_succeeded, python
+from tests.released import surface
+from tests.test_docs import blocks, read, run, run_on_ranks
+
+RELEASED = json.loads(read("tests/released/surface.json"))
+
+
+def missing(released, today):
+    return [(owner, name) for owner, names in released.items() for name in names if name not in today.get(owner, ())]
+
+
+@pytest.mark.parametrize("page", ["README", "atb", "development", "migrating"])
+def test_examples(page):
+    run(f"tests/released/{page}.md")
+
+
+def test_examples_on_two_ranks(tmp_path):
+    run_on_ranks("tests/released/distributed.md", tmp_path)
+
+
+@pytest.mark.ascend
+@SupportedDevices(["Ascend910B"])
+def test_examples_on_an_npu(request):
+    request.addfinalizer(atb.restore)
+    run("tests/released/ascend.md")
+
+
+def test_examples_for_an_npu_under_the_launcher(tmp_path):
+    """So that they run on every machine."""
+    script = tmp_path / "examples.py"
+    script.write_text("".join(blocks("tests/released/ascend.md")))
+    assert_succeeded(python("-m", "npu_paged_ops", "run", "--device", "cpu", script))
+
+
+def test_names():
+    assert missing(RELEASED["names"], surface.names()) == []
+
+
+@pytest.mark.parametrize("name", RELEASED["signatures"])
+def test_a_signature_gains_only_parameters_with_defaults(name):
+    released, today = RELEASED["signatures"][name], surface.signatures()[name]
+    assert {
+        parameter: text for parameter, text in today.items() if parameter in released or " = " not in text
+    } == released
+
+
+@pytest.mark.parametrize("overload", RELEASED["schemas"])
+def test_a_schema_is_the_same(overload):
+    """Both are printed by this PyTorch. Comparing the objects would take a SymInt for an int."""
+    assert surface.schemas()[overload] == str(torch._C.parse_schema(RELEASED["schemas"][overload]))
+
+
+def test_commands_and_flags():
+    assert missing(RELEASED["flags"], surface.flags()) == []
+
+
+def test_environment_variables():
+    assert set(RELEASED["variables"]) <= set(surface.variables())
+
+
+def test_the_stand_ins_names(tmp_path):
+    assert missing(RELEASED["stand_in"], surface.stand_in(tmp_path)) == []
