@@ -31,7 +31,7 @@ for key in ("PrivateUse1", "Meta"):
 
 
 def test_the_module_offers_every_operator_of_the_table():
-    names = {entry.overload.partition(".")[0] for entry in ADAPTERS}
+    names = {entry.name for entry in ADAPTERS}
     assert names | {"override", "restore"} == set(atb.__all__)
     assert {entry.overload for entry in ADAPTERS if not entry.vendors} == OURS
     assert all(getattr(atb, name) is getattr(torch.ops.atb, name) for name in names - OURS)
@@ -39,8 +39,7 @@ def test_the_module_offers_every_operator_of_the_table():
 
 @pytest.mark.parametrize("entry", ADAPTERS, ids=lambda entry: entry.overload)
 def test_every_overload_has_its_schema_and_kernels(entry):
-    name, _, suffix = entry.overload.partition(".")
-    overload = getattr(getattr(torch.ops.atb, name), suffix or "default")
+    overload = entry.operator()
     assert overload._schema == torch._C.parse_schema(f"atb::{entry.schema}")
     for key in ("CPU", "CUDA", "Meta"):
         assert torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
@@ -92,13 +91,16 @@ assert "libhccl" in str(failure.value.__cause__)
 @pytest.mark.parametrize("first", ["torch_npu", "npu_paged_ops.atb"])
 def test_the_real_torch_npu_has_our_schemas_and_keeps_its_kernels(first):
     script = f"""
-import {first}, torch, torch_npu, npu_paged_ops.atb
-from npu_paged_ops.atb import _register, _table
+import {first}, sys, torch, torch_npu, npu_paged_ops.atb
+from npu_paged_ops._adapters import _register
+from npu_paged_ops.atb import _table
 assert _register.DEFINED_HERE == {OURS} and not _register.LEFT_ALONE
 for entry in _table.ADAPTERS:
     kernels = torch._C._dispatch_dump("atb::" + entry.overload).splitlines()
     (on_npu,) = [line for line in kernels if line.startswith("PrivateUse1")]
     assert (".cpp" in on_npu) == entry.vendors, on_npu
+    exporting = [module.__name__ for module in (torch_npu, torch_npu.atb) if hasattr(module, entry.name)]
+    assert exporting == [sys.modules[entry.module].__name__], (entry.name, exporting)
 assert torch_npu.atb.npu_rope is npu_paged_ops.rope
 {STORE_ON_THE_CPU.replace("torch.ops.atb", "torch_npu")}
 """

@@ -11,24 +11,18 @@ from typing import Any
 
 import torch
 
+from npu_paged_ops._adapters._table import TABLE
 from npu_paged_ops._standin import devices, runtime, testing
-
-# torch_npu has these in `torch_npu.atb`, and the other operators at its top level.
-_UNDERSCORED_IN_ATB = (
-    "_npu_flash_attention_prefix_v2",
-    "_npu_multi_head_latent_attention_get_workspace",
-    "_npu_paged_attention_v2",
-    "_npu_paged_attention_v2_get_workspace",
-)
 
 
 def install(device_type: str) -> None:
     """For the rest of the process."""
-    root = _module("torch_npu", {})
-    atb = importlib.import_module("npu_paged_ops.atb")  # finds the stand-in, so it does not import a real torch_npu
-    inner = {name: getattr(atb, name) for name in atb.__all__ if name.startswith("npu_") or name in _UNDERSCORED_IN_ATB}
-    _module("torch_npu.atb", inner)
-    vars(root).update({name: getattr(atb, name) for name in atb.__all__ if name.startswith("_") and name not in inner})
+    _module("torch_npu", {})
+    importlib.import_module("npu_paged_ops.atb")  # finds the stand-in, so it does not import a real torch_npu
+    for namespace, entries in TABLE.items():
+        for entry in entries:
+            module = sys.modules.get(entry.module) or _module(entry.module, {})
+            setattr(module, entry.name, getattr(sys.modules[f"npu_paged_ops.{namespace}"], entry.name))
 
     sys.modules["torch.npu"] = vars(torch)["npu"] = _module("torch_npu.npu", runtime.members(device_type))
     testcase = {"TestCase": testing.TestCase, "run_tests": testing.run_tests}

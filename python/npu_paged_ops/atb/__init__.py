@@ -9,12 +9,15 @@ import os
 
 import torch
 
-from npu_paged_ops.atb import _cache, _decode, _mla, _prefill, _register, _rope, _unpaged, _vendor  # noqa: F401
-from npu_paged_ops.atb._override import override, restore
+from npu_paged_ops._adapters import _override, _register, _vendor
+from npu_paged_ops.atb import _cache, _decode, _mla, _prefill, _rope, _unpaged  # noqa: F401
 from npu_paged_ops.atb._plain import npu_paged_decode, npu_paged_prefill, npu_rope
+from npu_paged_ops.atb._table import ADAPTERS as _ADAPTERS
 
-_torch_npu = _vendor.load()
-_register.register()
+_torch_npu = _vendor.load("atb")
+_library = _register.register("atb")
+_switch = _override.Switch("atb")
+override, restore = _switch.override, _switch.restore
 
 npu_paged_cache_load = torch.ops.atb.npu_paged_cache_load
 npu_paged_cache_load.__doc__ = _cache.load.__doc__
@@ -67,9 +70,10 @@ __all__ = [
     "restore",
 ]
 
-for _name in ("npu_paged_prefill", "npu_paged_decode", "npu_rope"):
-    if _torch_npu is not None and hasattr(_torch_npu, "atb") and not hasattr(_torch_npu.atb, _name):
-        setattr(_torch_npu.atb, _name, globals()[_name])
+for _entry in _ADAPTERS:
+    _module = getattr(_torch_npu, _entry.module.removeprefix("torch_npu."), None)
+    if not _entry.vendors and _module is not None and not hasattr(_module, _entry.name):
+        setattr(_module, _entry.name, globals()[_entry.name])
 
 if os.environ.get("NPU_PAGED_OPS_OVERRIDE") == "1":
     override()

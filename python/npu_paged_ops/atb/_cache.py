@@ -1,5 +1,6 @@
 """Cache load and store."""
 
+import functools
 from typing import Any
 
 import torch
@@ -16,14 +17,16 @@ _LOAD = (
 )
 _STORE_NAMES = {"slot_mapping": "slot_indices"}
 
+_load = functools.partial(adapter, module="torch_npu.atb")  # the vendor reads these lengths on the device
+
 
 def _loaded(key_cache: Tensor, value_cache: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     rows = torch.library.get_ctx().new_dynamic_size()
     return key_cache.new_empty((rows, *key_cache.shape[2:])), value_cache.new_empty((rows, *value_cache.shape[2:]))
 
 
-@adapter(f"npu_paged_cache_load({_LOAD}) -> (Tensor, Tensor)", fake=_loaded)
-@adapter(f"npu_paged_cache_load.out({_LOAD}, Tensor(a!) key, Tensor(b!) value) -> (Tensor(a!), Tensor(b!))")
+@_load(f"npu_paged_cache_load({_LOAD}) -> (Tensor, Tensor)", fake=_loaded)
+@_load(f"npu_paged_cache_load.out({_LOAD}, Tensor(a!) key, Tensor(b!) value) -> (Tensor(a!), Tensor(b!))")
 def load(
     key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, *,
     seq_starts: Tensor | None = None, cumsum: bool = False, key: Tensor | None = None, value: Tensor | None = None,

@@ -1,5 +1,6 @@
 """Attention of one query a sequence over a paged cache."""
 
+import functools
 from typing import Any
 
 import torch
@@ -20,74 +21,21 @@ _V2 = (
 _NAMES = {"scale": "scale_value", "bias": "mask"}
 _NO_MASK, _ALIBI_MASK = 0, 2
 
-
-@adapter(f"_npu_paged_attention({_V1}, Tensor(a!) out, *, Tensor? workspace=None) -> ()", names=_NAMES)
-def attention(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, num_kv_heads: int, num_heads: int, scale_value: float,
-    block_table: Tensor, context_lens: Tensor, out: Tensor, *, workspace: Tensor | None = None,
-) -> None:  # fmt: skip
-    _decode(query, key_cache, value_cache, num_kv_heads, num_heads, scale_value, block_table, context_lens, out)
+_v1 = functools.partial(adapter, host_lengths=["context_lens"], names=_NAMES)
+_v2 = functools.partial(_v1, module="torch_npu.atb")
 
 
-@adapter(
-    f"_npu_paged_attention_mla(Tensor query, Tensor key_cache, {_CALL}, int mla_vheadsize, Tensor(a!) out) -> ()",
-    names={**_NAMES, "value_cache": "mla_vheadsize"},
-)
-def attention_mla(
-    query: Tensor, key_cache: Tensor, num_kv_heads: int, num_heads: int, scale_value: float, block_table: Tensor,
-    context_lens: Tensor, mla_vheadsize: int, out: Tensor,
-) -> None:  # fmt: skip
-    """V is the first `mla_vheadsize` channels of K."""
-    query, key_cache, _, out = _layouts.attention_tensors(query, key_cache, key_cache, out, num_heads, num_kv_heads)
-    if not 1 <= mla_vheadsize <= key_cache.shape[3]:
-        raise ValueError(
-            f"mla_vheadsize must be in 1..{key_cache.shape[3]}, the head size of key_cache, got {mla_vheadsize}"
-        )
-    value_cache = key_cache[..., :mla_vheadsize]
-    _decode(query, key_cache, value_cache, num_kv_heads, num_heads, scale_value, block_table, context_lens, out)
-
-
-@adapter(
-    f"_npu_paged_attention_quant({_V1}, int quant_type, int outdata_type, Tensor k_descale, Tensor v_descale, "
-    "Tensor(a!) out) -> ()"
-)
-def attention_quant(*args: Any) -> None:
-    raise NotImplementedError("int8 attention is not supported; paged_decode takes a float8 cache with scales")
-
-
-@adapter(f"_npu_paged_attention_v2.out({_V2}, Tensor? workspace=None, Tensor(a!) out) -> Tensor(a!)", names=_NAMES)
-def attention_v2(
-    query: Tensor, key_cache: Tensor, block_table: Tensor, context_lens: list[int], *,
-    value_cache: Tensor | None = None, mask: Tensor | None = None, num_kv_heads: int = 0, num_heads: int = 0,
-    scale_value: float = 1.0, mask_type: int = _NO_MASK, workspace: Tensor | None = None, out: Tensor,
-) -> Tensor:  # fmt: skip
-    if value_cache is None:
-        raise ValueError("value_cache must be a tensor, got None")
-    if mask_type not in (_NO_MASK, _ALIBI_MASK):
-        raise ValueError(f"mask_type must be {_NO_MASK} or {_ALIBI_MASK}, got {mask_type}")
-    if mask_type == _ALIBI_MASK and mask is None:
-        raise ValueError(f"mask must be a tensor with mask_type {_ALIBI_MASK}, got None")
-    mask = None if mask_type == _NO_MASK else mask
-    _decode(query, key_cache, value_cache, num_kv_heads, num_heads, scale_value, block_table, context_lens, out, mask)
-    return out
-
-
-def no_workspace(*args: Any, **kwargs: Any) -> Tensor:
+@_v1(f"_npu_paged_attention_get_workspace({_V1}, Tensor(a!) out) -> Tensor", sizes_workspace=True)
+@_v2(f"_npu_paged_attention_v2_get_workspace({_V2}, Tensor(a!) out) -> Tensor", sizes_workspace=True)
+def no_workspace(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Our operators take no workspace, so an empty one is enough."""
-    query = args[0] if args else next(iter(kwargs.values()))
     return query.new_empty(0, dtype=torch.uint8)
 
 
-for _schema in (
-    f"_npu_paged_attention_get_workspace({_V1}, Tensor(a!) out) -> Tensor",
-    f"_npu_paged_attention_v2_get_workspace({_V2}, Tensor(a!) out) -> Tensor",
-):
-    adapter(_schema, fake=no_workspace)(no_workspace)
-
-
+@_v1(f"_npu_paged_attention({_V1}, Tensor(a!) out, *, Tensor? workspace=None) -> ()")
 def _decode(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, kv_heads: int, heads: int, scale: float, block_table: Tensor,
-    context_lens: Lengths, out: Tensor, mask: Tensor | None = None,
+    context_lens: Lengths, out: Tensor, mask: Tensor | None = None, *, workspace: Tensor | None = None,
 ) -> None:  # fmt: skip
     """The batch is as long as `context_lens`, and a length of 0 leaves its row of `out` unwritten."""
     query, key_cache, value_cache, out = _layouts.attention_tensors(query, key_cache, value_cache, out, heads, kv_heads)
@@ -105,3 +53,46 @@ def _decode(
     out = _layouts.first_rows("out", out, len(context_lens), "context_lens")
     with _layouts.writing("out", out, written) as result:
         paged_decode(query, key_cache, value_cache, block_table, context_lens, scale=scale, bias=bias, out=result)
+
+
+@_v1(
+    f"_npu_paged_attention_mla(Tensor query, Tensor key_cache, {_CALL}, int mla_vheadsize, Tensor(a!) out) -> ()",
+    names={**_NAMES, "value_cache": "mla_vheadsize"},
+)
+def attention_mla(
+    query: Tensor, key_cache: Tensor, num_kv_heads: int, num_heads: int, scale_value: float, block_table: Tensor,
+    context_lens: Tensor, mla_vheadsize: int, out: Tensor,
+) -> None:  # fmt: skip
+    """V is the first `mla_vheadsize` channels of K."""
+    query, key_cache, _, out = _layouts.attention_tensors(query, key_cache, key_cache, out, num_heads, num_kv_heads)
+    if not 1 <= mla_vheadsize <= key_cache.shape[3]:
+        raise ValueError(
+            f"mla_vheadsize must be in 1..{key_cache.shape[3]}, the head size of key_cache, got {mla_vheadsize}"
+        )
+    value_cache = key_cache[..., :mla_vheadsize]
+    _decode(query, key_cache, value_cache, num_kv_heads, num_heads, scale_value, block_table, context_lens, out)
+
+
+@_v1(
+    f"_npu_paged_attention_quant({_V1}, int quant_type, int outdata_type, Tensor k_descale, Tensor v_descale, "
+    "Tensor(a!) out) -> ()"
+)
+def attention_quant(*args: Any) -> None:
+    raise NotImplementedError("int8 attention is not supported; paged_decode takes a float8 cache with scales")
+
+
+@_v2(f"_npu_paged_attention_v2.out({_V2}, Tensor? workspace=None, Tensor(a!) out) -> Tensor(a!)")
+def attention_v2(
+    query: Tensor, key_cache: Tensor, block_table: Tensor, context_lens: list[int], *,
+    value_cache: Tensor | None = None, mask: Tensor | None = None, num_kv_heads: int = 0, num_heads: int = 0,
+    scale_value: float = 1.0, mask_type: int = _NO_MASK, workspace: Tensor | None = None, out: Tensor,
+) -> Tensor:  # fmt: skip
+    if value_cache is None:
+        raise ValueError("value_cache must be a tensor, got None")
+    if mask_type not in (_NO_MASK, _ALIBI_MASK):
+        raise ValueError(f"mask_type must be {_NO_MASK} or {_ALIBI_MASK}, got {mask_type}")
+    if mask_type == _ALIBI_MASK and mask is None:
+        raise ValueError(f"mask must be a tensor with mask_type {_ALIBI_MASK}, got None")
+    mask = None if mask_type == _NO_MASK else mask
+    _decode(query, key_cache, value_cache, num_kv_heads, num_heads, scale_value, block_table, context_lens, out, mask)
+    return out

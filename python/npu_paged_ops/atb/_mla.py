@@ -1,5 +1,6 @@
 """Multi-head latent attention over a paged cache."""
 
+import functools
 import math
 from typing import Any
 
@@ -33,6 +34,8 @@ _NAMES = {
 
 _HEADS_THAT_IMPLY_CAUSALITY = 128  # the vendor has another kernel for this many, which reads no mask
 
+_mla = functools.partial(adapter, module="torch_npu.atb", host_lengths=["context_lens", "qseqlen"], names=_NAMES)
+
 
 def _output(q_nope: Tensor, q_rope: Tensor, **_: Any) -> Tensor:
     return q_rope.new_empty(q_nope.shape)
@@ -42,18 +45,17 @@ def _output_and_lse(q_nope: Tensor, q_rope: Tensor, return_lse: bool, **_: Any) 
     return _output(q_nope, q_rope), q_rope.new_empty((*q_nope.shape[:2], 1)) if return_lse else None
 
 
-@adapter(f"{_NAME}({_INPUTS}, *, {_MODES}) -> Tensor", fake=_output, names=_NAMES)
-@adapter(f"{_NAME}.out({_INPUTS}, *, {_MODES}, Tensor(a!) output) -> Tensor(a!)", names=_NAMES)
+@_mla(f"{_NAME}({_INPUTS}, *, {_MODES}) -> Tensor", fake=_output)
+@_mla(f"{_NAME}.out({_INPUTS}, *, {_MODES}, Tensor(a!) output) -> Tensor(a!)")
 def attention(*inputs: Any, **options: Any) -> Tensor:
     options["return_lse"] = False
     return attention_with_lse(*inputs, **options)[0]
 
 
-@adapter(f"{_NAME}.lse({_WITH_LSE}, Tensor? workspace=None) -> (Tensor, Tensor)", fake=_output_and_lse, names=_NAMES)
-@adapter(
+@_mla(f"{_NAME}.lse({_WITH_LSE}, Tensor? workspace=None) -> (Tensor, Tensor)", fake=_output_and_lse)
+@_mla(
     f"{_NAME}.lse_out({_WITH_LSE}, Tensor? workspace=None, Tensor(a!) output, Tensor(b!) lse) "
-    "-> (Tensor(a!), Tensor(b!))",
-    names=_NAMES,
+    "-> (Tensor(a!), Tensor(b!))"
 )
 def attention_with_lse(
     q_nope: Tensor, q_rope: Tensor, ctkv: Tensor, k_rope: Tensor, block_tables: Tensor, context_lens: list[int],
@@ -104,7 +106,7 @@ def attention_with_lse(
     return output, lse
 
 
-adapter(f"_{_NAME}_get_workspace.lse({_WITH_LSE}) -> Tensor", fake=no_workspace)(no_workspace)
+_mla(f"_{_NAME}_get_workspace.lse({_WITH_LSE}) -> Tensor", sizes_workspace=True)(no_workspace)
 
 
 def _modes(

@@ -1,5 +1,6 @@
 """Attention of each sequence's last `seq_len[b]` tokens over a paged cache."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,8 +35,12 @@ _MASK_TYPES = {
 
 Options = Callable[[Tensor, Batch], dict[str, Any]]  # (query, batch) -> the options that the mask stands for
 
+_paged = functools.partial(adapter, host_lengths=["seq_len", "context_lens"], names=_NAMES)
+_prefix = functools.partial(_paged, module="torch_npu.atb")
+_encoder = functools.partial(_prefix, host_lengths=["seqlen", "kv_seqlen"], names=_ENCODER_NAMES)
 
-@adapter(f"_npu_paged_attention_splitfuse({_SPLITFUSE}, Tensor(a!) out) -> ()", names=_NAMES)
+
+@_paged(f"_npu_paged_attention_splitfuse({_SPLITFUSE}, Tensor(a!) out) -> ()")
 def splitfuse(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, mask: Tensor,
     seq_len: Tensor, num_kv_heads: int, num_heads: int, scale_value: float, out: Tensor,
@@ -47,7 +52,7 @@ def splitfuse(
     )  # fmt: skip
 
 
-@adapter(f"_npu_paged_attention_splitfuse_v2({_SPLITFUSE}, *, int? mask_type=5, Tensor(a!) out) -> ()", names=_NAMES)
+@_paged(f"_npu_paged_attention_splitfuse_v2({_SPLITFUSE}, *, int? mask_type=5, Tensor(a!) out) -> ()")
 def splitfuse_v2(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, mask: Tensor,
     seq_len: Tensor, num_kv_heads: int, num_heads: int, scale_value: float, *, mask_type: int | None = 5, out: Tensor,
@@ -61,10 +66,9 @@ def splitfuse_v2(
     )  # fmt: skip
 
 
-@adapter(
+@_paged(
     f"_npu_flash_attention_qlens({_PAGED}, Tensor mask, Tensor seq_len, Tensor context_lens, {_HEADS}, "
-    "Tensor(a!) out) -> ()",
-    names=_NAMES,
+    "Tensor(a!) out) -> ()"
 )
 def qlens(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, mask: Tensor, seq_len: Tensor,
@@ -76,11 +80,10 @@ def qlens(
     )  # fmt: skip
 
 
-@adapter(
+@_prefix(
     f"_npu_flash_attention_prefix_v2.out({_PAGED}, Tensor mask, SymInt[] seq_len, SymInt[] context_lens, *, "
     "Tensor? slopes=None, int kernel_type=1, int mask_type=3, int num_kv_heads=0, int num_heads=0, "
-    "float scale_value=1, Tensor(a!) out) -> Tensor(a!)",
-    names=_NAMES,
+    "float scale_value=1, Tensor(a!) out) -> Tensor(a!)"
 )
 def prefix_v2(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, mask: Tensor, seq_len: list[int],
@@ -105,8 +108,8 @@ def _encoded(query: Tensor, value: Tensor, q_headnum: int, kv_headnum: int, **_:
     return query.new_empty((*query.shape[:2], size) if query.dim() == 3 else (*query.shape[:1], heads * size))
 
 
-@adapter(f"npu_self_attention_prefix_encoder({_ENCODER}) -> Tensor", fake=_encoded, names=_ENCODER_NAMES)
-@adapter(f"npu_self_attention_prefix_encoder.out({_ENCODER}, Tensor(a!) output) -> Tensor(a!)", names=_ENCODER_NAMES)
+@_encoder(f"npu_self_attention_prefix_encoder({_ENCODER}) -> Tensor", fake=_encoded)
+@_encoder(f"npu_self_attention_prefix_encoder.out({_ENCODER}, Tensor(a!) output) -> Tensor(a!)")
 def prefix_encoder(
     query: Tensor, key: Tensor, value: Tensor, block_tables: Tensor, seqlen: list[int], kv_seqlen: list[int],
     q_headnum: int, qk_scale: float, kv_headnum: int, *, mask: Tensor | None = None, slopes: Tensor | None = None,

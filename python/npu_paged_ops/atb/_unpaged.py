@@ -1,5 +1,6 @@
 """Attention over packed keys and values, which are stored in a temporary paged cache first."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,10 +27,13 @@ _RING_NAMES = {
     "context_lens": "seqlen", "num_kv_heads": "kv_head_num", "out": "output",
 }  # fmt: skip
 
+_ring = functools.partial(adapter, module="torch_npu.atb", host_lengths=["seqlen"], names=_RING_NAMES)
+
 
 @adapter(
     "_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len, float scale_value, "
     "int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
+    host_lengths=["seq_len"],
     names={"key_cache": "key", "value_cache": "value", "scale": "scale_value", "context_lens": "seq_len"},
 )
 def flash_attention(
@@ -54,11 +58,8 @@ def _ring_results(q_nope: Tensor, value: Tensor, **_: Any) -> tuple[Tensor, Tens
     return q_nope.new_empty((tokens, heads, value.shape[-1])), q_nope.new_empty((heads, tokens), dtype=torch.float32)
 
 
-@adapter(f"npu_ring_mla({_RING}) -> (Tensor, Tensor)", fake=_ring_results, names=_RING_NAMES)
-@adapter(
-    f"npu_ring_mla.out({_RING}, Tensor(a!) output, Tensor(b!) softmax_lse) -> (Tensor(a!), Tensor(b!))",
-    names=_RING_NAMES,
-)
+@_ring(f"npu_ring_mla({_RING}) -> (Tensor, Tensor)", fake=_ring_results)
+@_ring(f"npu_ring_mla.out({_RING}, Tensor(a!) output, Tensor(b!) softmax_lse) -> (Tensor(a!), Tensor(b!))")
 def ring_mla(
     q_nope: Tensor, q_rope: Tensor, k_nope: Tensor, k_rope: Tensor, value: Tensor, mask: Tensor, seqlen: Tensor,
     head_num: int, kv_head_num: int, *, pre_out: Tensor | None = None, prev_lse: Tensor | None = None,

@@ -13,15 +13,16 @@ from types import ModuleType
 import torch
 
 
-def load() -> ModuleType | None:
+def load(namespace: str) -> ModuleType | None:
     """Returns torch_npu, with every schema that it will ever define. Without one, none can be imported afterwards."""
     try:
         torch_npu = importlib.import_module("torch_npu")
     except Exception as error:  # without CANN it fails in many ways
         absent = isinstance(error, ModuleNotFoundError) and error.name == "torch_npu"
         if not absent:
-            warnings.warn(f"torch_npu failed to import, so npu_paged_ops.atb does without it: {error}", stacklevel=3)
-        sys.meta_path.insert(0, _LateImport(None if absent else error))
+            message = f"torch_npu failed to import, so npu_paged_ops.{namespace} does without it: {error}"
+            warnings.warn(message, stacklevel=3)
+        sys.meta_path.insert(0, _LateImport(namespace, None if absent else error))
         return None
     for library in _schema_libraries(getattr(torch_npu, "__path__", ())):
         with contextlib.suppress(OSError):  # no NNAL, so no schemas
@@ -36,8 +37,8 @@ def _schema_libraries(folders: Sequence[str]) -> list[Path]:
 class _LateImport(MetaPathFinder, Loader):
     """Turns the abort into an ImportError, should torch_npu become importable after we defined its schemas."""
 
-    def __init__(self, first_failure: Exception | None) -> None:
-        self._first_failure = first_failure
+    def __init__(self, namespace: str, first_failure: Exception | None) -> None:
+        self._namespace, self._first_failure = namespace, first_failure
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name) if name == "torch_npu" else None
@@ -48,6 +49,7 @@ class _LateImport(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         raise ImportError(
-            "torch_npu could not be imported when npu_paged_ops.atb was, which has since defined the atb operators "
-            "itself. Make torch_npu importable before importing npu_paged_ops.atb"
+            f"torch_npu could not be imported when npu_paged_ops.{self._namespace} was, which has since defined the "
+            f"{self._namespace} operators itself. Make torch_npu importable before importing "
+            f"npu_paged_ops.{self._namespace}"
         ) from self._first_failure
