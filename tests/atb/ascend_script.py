@@ -5,6 +5,8 @@ import io
 import math
 import subprocess
 import sys
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -30,6 +32,28 @@ class Devices(TestCase):
             self.assertEqual(module(host.npu()).device.type, DEVICE_TYPE)
         with torch.device("npu"):
             self.assertEqual(torch.ones(2).device.type, DEVICE_TYPE)
+
+    def test_every_kind_of_thread_knows_the_device(self):
+        found = []
+
+        def note():
+            found.append(torch.ones(1, device="npu").device.type)
+
+        class Nesting(threading.Thread):
+            def run(self):
+                note()
+                timer = threading.Timer(0, note)
+                timer.start()
+                timer.join()
+
+        for new_thread in (Nesting, lambda: threading.Thread(target=note)):
+            thread = new_thread()
+            thread.start()
+            thread.join()
+            reference = weakref.ref(thread)
+            del thread
+            self.assertIsNone(reference())
+        self.assertEqual(found, [DEVICE_TYPE] * 3)
 
     def test_loading_and_compiling(self):
         saved = io.BytesIO()

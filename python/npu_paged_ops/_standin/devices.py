@@ -100,14 +100,26 @@ def _is_marked(x: Tensor) -> bool:
 
 
 def install(device_type: str) -> None:
+    start_thread = threading.Thread.start
+
     def target(device: Any) -> Any:
-        return "npu" if device is None else f"npu:{device}" if isinstance(device, int) else device
+        name = "npu" if device is None else f"npu:{device}" if isinstance(device, int) else device
+        return translate(name, device_type)
 
     def tensor_npu(self: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
-        return self.to(translate(target(device), device_type), non_blocking=non_blocking, **options)
+        return self.to(target(device), non_blocking=non_blocking, **options)
 
-    def module_npu(self: torch.nn.Module, device: Any = None) -> torch.nn.Module:
-        return self.to(translate(target(device), device_type))
+    def start_translating(self: Any) -> None:
+        """A mode holds for one thread, so each new one enters its own, around whichever `run` it has."""
+        run = self.run
+
+        def translating() -> None:
+            vars(self).pop("run", None)  # or the thread and this function would keep each other alive
+            with _Translation(device_type):
+                run()
+
+        self.run = translating
+        start_thread(self)
 
     def restore(storage: Any, location: str) -> Any:  # what was saved on an NPU, or is loaded onto one
         moved = translate(location, device_type)
@@ -116,17 +128,11 @@ def install(device_type: str) -> None:
         return torch.serialization.default_restore_location(storage, "cpu" if device_type == "cpu" else moved)
 
     torch.serialization.register_package(_RESTORE_PRIORITY, lambda storage: None, restore)
-    start_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
-
-    def start_translating_thread(thread: threading.Thread) -> None:  # a mode holds for one thread
-        with _Translation(device_type):
-            start_thread(thread)
-
     for owner, name, member in (
         (Tensor, "npu", tensor_npu),
         (Tensor, "is_npu", property(lambda self: self.device.type == device_type)),
-        (torch.nn.Module, "npu", module_npu),
-        (threading.Thread, "_bootstrap_inner", start_translating_thread),
+        (torch.nn.Module, "npu", lambda self, device=None: self.to(target(device))),
+        (threading.Thread, "start", start_translating),
     ):
         setattr(owner, name, member)
     _Translation(device_type).__enter__()
