@@ -59,7 +59,7 @@ class Entry:
             _autograd.refuse_derivatives(kwargs.items())
         try:
             result = self._function(*args, **kwargs)
-        except (ValueError, TypeError, IndexError) as error:
+        except (ValueError, TypeError, IndexError) as error:  # our operators' checks know only their own names
             error.args = (re.sub(r"\w+", lambda word: self.names.get(word[0], word[0]), str(error)),)
             raise
         for i, name in self._places:
