@@ -19,7 +19,7 @@ served, vendors = [], torch.library.Library("family", "FRAGMENT")
 schema = "attend(Tensor x, SymInt[] totals, Tensor? workspace=None) -> ()"
 vendors.define(schema)
 vendors.impl("attend", lambda *args: served.append("vendor"), "PrivateUse1")
-Entry("family", schema, module="torch_npu.inner", host_lengths=["totals"])(lambda *args: served.append("ours"))
+Entry("family", schema, module="torch_npu.inner", host_lengths=["totals"])(lambda **call: served.append("ours"))
 Entry("family", "double(Tensor x) -> Tensor")(lambda x: 2 * x)
 library = _register.register("family")
 sys.modules["npu_paged_ops.family"] = torch.ops.family

@@ -50,7 +50,7 @@ def _kernel(entry: Entry) -> Callable[..., Any]:
     vendors = torch.library.get_kernel(entry.operator(), "PrivateUse1")
 
     def kernel(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if not _may_be_updated_in_a_graph(entry, dict(zip(entry.parameters, args, strict=False), **kwargs)):
+        if not _may_be_updated_in_a_graph(entry, entry.bind(args, kwargs)):
             try:
                 return entry.adapter(*args, **kwargs)
             except NotImplementedError:  # raised before anything is written

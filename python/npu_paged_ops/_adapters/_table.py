@@ -2,6 +2,7 @@
 
 import collections
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
@@ -19,8 +20,8 @@ TABLE: dict[str, list["Entry"]] = collections.defaultdict(list)  # by namespace
 class Entry:
     """Decorates the function that serves `schema`, and so enters the table.
 
-    That function takes tensors of any device, and repeats the schema's defaults, which the dispatcher omits. It raises
-    before it writes, NotImplementedError for a mode that we lack.
+    That function gets every argument by name, defaults included, and tensors of any device. It raises before it writes,
+    NotImplementedError for a mode that we lack. An overload that writes to arguments returns those, or nothing.
     """
 
     namespace: str  # in torch.ops
@@ -38,9 +39,9 @@ class Entry:
         self.name, self._suffix = parsed.name, parsed.overload_name
         self.overload = f"{self.name}.{self._suffix}" if self._suffix else self.name
         self.returns = bool(parsed.returns)
-        self.parameters = [argument.name for argument in parsed.arguments]
+        # In the schema's order. Python matches a keyword fastest when it is interned.
+        self.parameters = {sys.intern(x.name): x.default_value for x in parsed.arguments}
         self.written = [] if self.sizes_workspace else [x.name for x in parsed.arguments if x.is_write]
-        self._places = [(self.parameters.index(name), name) for name in self.written]
 
     def __call__(self, function: Function) -> Function:
         self._function = function
@@ -52,30 +53,33 @@ class Entry:
         packet = getattr(getattr(torch.ops, self.namespace), self.name, None)
         return getattr(packet, self._suffix or "default", None)
 
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The dispatcher omits the arguments that are left at their defaults."""
+        given = self.parameters.copy()
+        given.update(zip(self.parameters, args, strict=False), **kwargs)
+        return given
+
     def adapter(self, /, *args: Any, **kwargs: Any) -> Any:
         """The function hands our operators views, which may have lost what autograd knew. So that is seen to here."""
-        _autograd.refuse_derivatives(zip(self.parameters, args, strict=False))
-        if kwargs:
-            _autograd.refuse_derivatives(kwargs.items())
+        given = self.bind(args, kwargs)
+        _autograd.refuse_derivatives(given.items())
         try:
-            result = self._function(*args, **kwargs)
+            result = self._function(**given)
         except (ValueError, TypeError, IndexError) as error:  # our operators' checks know only their own names
             error.args = (re.sub(r"\w+", lambda word: self.names.get(word[0], word[0]), str(error)),)
             raise
-        for i, name in self._places:
-            if (x := args[i] if i < len(args) else kwargs.get(name)) is not None:
-                _autograd.count_writes((x,))
-        return result
+        _autograd.count_writes([given[name] for name in self.written if given[name] is not None])
+        return self._returned(given, result)
 
     def fake_kernel(self, /, *args: Any, **kwargs: Any) -> Any:
         """For a vendor's overload it checks no shape, because it also traces calls that the vendor will serve."""
-        given = dict(zip(self.parameters, args, strict=False), **kwargs)
+        given = self.bind(args, kwargs)
         if args[0].device.type != "npu":  # a compiled graph runs with grad mode off, so the kernel cannot tell
             _autograd.refuse_derivatives(given.items())
-        if self.sizes_workspace:
-            return self._function(*args, **kwargs)
-        if self.fake is not None:
-            return self.fake(**given)
-        if not self.returns:
-            return None
+        fake = self._function if self.sizes_workspace else self.fake
+        return self._returned(given, None if fake is None else fake(**given))
+
+    def _returned(self, given: dict[str, Any], result: Any) -> Any:
+        if not self.returns or not self.written:
+            return result if self.returns else None
         return given[self.written[0]] if len(self.written) == 1 else tuple(given[name] for name in self.written)

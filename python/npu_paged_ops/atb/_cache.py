@@ -28,8 +28,8 @@ def _loaded(key_cache: Tensor, value_cache: Tensor, **_: Any) -> tuple[Tensor, T
 @_load(f"npu_paged_cache_load({_LOAD}) -> (Tensor, Tensor)", fake=_loaded)
 @_load(f"npu_paged_cache_load.out({_LOAD}, Tensor(a!) key, Tensor(b!) value) -> (Tensor(a!), Tensor(b!))")
 def load(
-    key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, *,
-    seq_starts: Tensor | None = None, cumsum: bool = False, key: Tensor | None = None, value: Tensor | None = None,
+    key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, seq_starts: Tensor | None,
+    cumsum: bool, key: Tensor | None = None, value: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Packs `context_lens[b]` tokens of each sequence into `(key, value)`, as `paged_cache_load` does.
 
@@ -61,15 +61,13 @@ def _floored(starts: Tensor, page: int) -> Tensor:
     "Tensor slot_indices) -> ()",
     names=_STORE_NAMES,
 )
-def store(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor) -> None:
-    _layouts.refuse_nz("key_cache", key_cache, key.shape[1:])
-    _layouts.refuse_nz("value_cache", value_cache, value.shape[1:])
-    slots = _lengths.on_device("slot_indices", slot_indices, key_cache.device)
-    paged_cache_store(_layouts.dense(key), _layouts.dense(value), key_cache, value_cache, slots)
-
-
 @adapter("_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()", names=_STORE_NAMES)
-def store_keys(key: Tensor, key_cache: Tensor, slot_indices: Tensor) -> None:
+def store(
+    key: Tensor, key_cache: Tensor, slot_indices: Tensor, value: Tensor | None = None, value_cache: Tensor | None = None
+) -> None:
     _layouts.refuse_nz("key_cache", key_cache, key.shape[1:])
+    if value is not None and value_cache is not None:
+        _layouts.refuse_nz("value_cache", value_cache, value.shape[1:])
+        value = _layouts.dense(value)
     slots = _lengths.on_device("slot_indices", slot_indices, key_cache.device)
-    paged_cache_store(_layouts.dense(key), None, key_cache, None, slots)
+    paged_cache_store(_layouts.dense(key), value, key_cache, value_cache, slots)

@@ -27,18 +27,18 @@ _v2 = functools.partial(_v1, module="torch_npu.atb")
 
 @_v1(f"_npu_paged_attention_get_workspace({_V1}, Tensor(a!) out) -> Tensor", sizes_workspace=True)
 @_v2(f"_npu_paged_attention_v2_get_workspace({_V2}, Tensor(a!) out) -> Tensor", sizes_workspace=True)
-def no_workspace(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def no_workspace(**call: Any) -> Tensor:
     """Our operators take no workspace, so an empty one is enough."""
-    return query.new_empty(0, dtype=torch.uint8)
+    return next(iter(call.values())).new_empty(0, dtype=torch.uint8)
 
 
 @_v1(f"_npu_paged_attention({_V1}, Tensor(a!) out, *, Tensor? workspace=None) -> ()")
 def _decode(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, kv_heads: int, heads: int, scale: float, block_table: Tensor,
-    context_lens: Lengths, out: Tensor, mask: Tensor | None = None, *, workspace: Tensor | None = None,
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, num_kv_heads: int, num_heads: int, scale_value: float,
+    block_table: Tensor, context_lens: Lengths, out: Tensor, mask: Tensor | None = None, workspace: Any = None,
 ) -> None:  # fmt: skip
     """The batch is as long as `context_lens`, and a length of 0 leaves its row of `out` unwritten."""
-    query, key_cache, value_cache, out = _layouts.attention_tensors(query, key_cache, value_cache, out, heads, kv_heads)
+    query, keys, values, out = _layouts.attention_tensors(query, key_cache, value_cache, out, num_heads, num_kv_heads)
     bias = written = None
     if isinstance(context_lens, Tensor) and not context_lens.is_cpu:
         _checks.index("context_lens", context_lens, "B")
@@ -46,53 +46,44 @@ def _decode(
         written = context_lens.bool()
     else:
         batch = Batch(None, context_lens, query.device)
-        block_table = batch.table(block_table, key_cache.shape[1])
+        block_table = batch.table(block_table, keys.shape[1])
         bias = None if mask is None else _masks.per_head(mask, query, batch)
         context_lens, written = batch.context_lens(), batch.rows_with_keys()
     query = _layouts.first_rows("query", query, len(context_lens), "context_lens")
     out = _layouts.first_rows("out", out, len(context_lens), "context_lens")
     with _layouts.writing("out", out, written) as result:
-        paged_decode(query, key_cache, value_cache, block_table, context_lens, scale=scale, bias=bias, out=result)
+        paged_decode(query, keys, values, block_table, context_lens, scale=scale_value, bias=bias, out=result)
 
 
 @_v1(
     f"_npu_paged_attention_mla(Tensor query, Tensor key_cache, {_CALL}, int mla_vheadsize, Tensor(a!) out) -> ()",
     names={**_NAMES, "value_cache": "mla_vheadsize"},
 )
-def attention_mla(
-    query: Tensor, key_cache: Tensor, num_kv_heads: int, num_heads: int, scale_value: float, block_table: Tensor,
-    context_lens: Tensor, mla_vheadsize: int, out: Tensor,
-) -> None:  # fmt: skip
+def attention_mla(key_cache: Tensor, mla_vheadsize: int, **call: Any) -> None:
     """V is the first `mla_vheadsize` channels of K."""
-    query, key_cache, _, out = _layouts.attention_tensors(query, key_cache, key_cache, out, num_heads, num_kv_heads)
+    query, out, heads, kv_heads = call["query"], call["out"], call["num_heads"], call["num_kv_heads"]
+    _, key_cache, _, _ = _layouts.attention_tensors(query, key_cache, key_cache, out, heads, kv_heads)
     if not 1 <= mla_vheadsize <= key_cache.shape[3]:
         raise ValueError(
             f"mla_vheadsize must be in 1..{key_cache.shape[3]}, the head size of key_cache, got {mla_vheadsize}"
         )
-    value_cache = key_cache[..., :mla_vheadsize]
-    _decode(query, key_cache, value_cache, num_kv_heads, num_heads, scale_value, block_table, context_lens, out)
+    _decode(key_cache=key_cache, value_cache=key_cache[..., :mla_vheadsize], **call)
 
 
 @_v1(
     f"_npu_paged_attention_quant({_V1}, int quant_type, int outdata_type, Tensor k_descale, Tensor v_descale, "
     "Tensor(a!) out) -> ()"
 )
-def attention_quant(*args: Any) -> None:
+def attention_quant(**call: Any) -> None:
     raise NotImplementedError("int8 attention is not supported; paged_decode takes a float8 cache with scales")
 
 
 @_v2(f"_npu_paged_attention_v2.out({_V2}, Tensor? workspace=None, Tensor(a!) out) -> Tensor(a!)")
-def attention_v2(
-    query: Tensor, key_cache: Tensor, block_table: Tensor, context_lens: list[int], *,
-    value_cache: Tensor | None = None, mask: Tensor | None = None, num_kv_heads: int = 0, num_heads: int = 0,
-    scale_value: float = 1.0, mask_type: int = _NO_MASK, workspace: Tensor | None = None, out: Tensor,
-) -> Tensor:  # fmt: skip
+def attention_v2(value_cache: Tensor | None, mask: Tensor | None, mask_type: int, **call: Any) -> None:
     if value_cache is None:
         raise ValueError("value_cache must be a tensor, got None")
     if mask_type not in (_NO_MASK, _ALIBI_MASK):
         raise ValueError(f"mask_type must be {_NO_MASK} or {_ALIBI_MASK}, got {mask_type}")
     if mask_type == _ALIBI_MASK and mask is None:
         raise ValueError(f"mask must be a tensor with mask_type {_ALIBI_MASK}, got None")
-    mask = None if mask_type == _NO_MASK else mask
-    _decode(query, key_cache, value_cache, num_kv_heads, num_heads, scale_value, block_table, context_lens, out, mask)
-    return out
+    _decode(value_cache=value_cache, mask=None if mask_type == _NO_MASK else mask, **call)

@@ -71,8 +71,9 @@ class Batch:
     def context_lens(self) -> Tensor:
         return self.upload(self.key_lens)
 
-    def cu_seqlens_q(self) -> Tensor:
-        return self.upload(offsets(self.query_lens))
+    def lengths(self) -> tuple[Tensor, Tensor]:
+        """A prefill's `context_lens` and `cu_seqlens_q`."""
+        return self.context_lens(), self.upload(offsets(self.query_lens))
 
     def positions(self) -> np.ndarray:
         """Of each packed query, when a sequence's queries are its last tokens."""

@@ -47,9 +47,8 @@ def _output_and_lse(q_nope: Tensor, q_rope: Tensor, return_lse: bool, **_: Any) 
 
 @_mla(f"{_NAME}({_INPUTS}, *, {_MODES}) -> Tensor", fake=_output)
 @_mla(f"{_NAME}.out({_INPUTS}, *, {_MODES}, Tensor(a!) output) -> Tensor(a!)")
-def attention(*inputs: Any, **options: Any) -> Tensor:
-    options["return_lse"] = False
-    return attention_with_lse(*inputs, **options)[0]
+def attention(**call: Any) -> Tensor:
+    return attention_with_lse(return_lse=False, **call)[0]
 
 
 @_mla(f"{_NAME}.lse({_WITH_LSE}, Tensor? workspace=None) -> (Tensor, Tensor)", fake=_output_and_lse)
@@ -59,10 +58,9 @@ def attention(*inputs: Any, **options: Any) -> Tensor:
 )
 def attention_with_lse(
     q_nope: Tensor, q_rope: Tensor, ctkv: Tensor, k_rope: Tensor, block_tables: Tensor, context_lens: list[int],
-    q_headnum: int, qk_scale: float, kv_headnum: int, return_lse: bool, *, mask: Tensor | None = None,
-    qseqlen: list[int] | None = None, qk_descale: Tensor | None = None, pv_descale: Tensor | None = None,
-    mask_type: str | None = None, calc_type: str | None = None, cache_mode: str | None = None,
-    workspace: Tensor | None = None, output: Tensor | None = None, lse: Tensor | None = None,
+    q_headnum: int, qk_scale: float, kv_headnum: int, return_lse: bool, mask: Tensor | None, qseqlen: list[int] | None,
+    mask_type: str | None, calc_type: str | None, cache_mode: str | None, output: Tensor | None = None,
+    lse: Tensor | None = None, **unused: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """The LSE is [T, H, 1], in the output's dtype."""
     mask_type, calc_type = _modes(mask_type, calc_type, cache_mode, qseqlen)
@@ -141,7 +139,8 @@ def _speculative(
         bias = _masks.per_query(mask, q_nope, batch)
         if not _masks.is_causal(bias, batch):
             return _with_bias(*tensors, table, batch, bias, options)
-    return mla_decode(*tensors, table, batch.context_lens(), cu_seqlens_q=batch.cu_seqlens_q(), **options)
+    context_lens, cu_seqlens_q = batch.lengths()
+    return mla_decode(*tensors, table, context_lens, cu_seqlens_q=cu_seqlens_q, **options)
 
 
 def _with_bias(
@@ -161,7 +160,5 @@ def _with_bias(
     cache = ctkv.new_empty((blocks, page, 1, latent + k_rope.shape[3]))
     tokens, whole_pages = cache.flatten(0, 1), batch.upload(-(-batch.key_lens // page) * page, np.int64)
     paged_cache_load(ctkv, k_rope, table, whole_pages, key=tokens[..., :latent], value=tokens[..., latent:])
-    return paged_prefill(
-        torch.cat([q_nope, q_rope], dim=2), cache, cache[..., :latent], batch.upload(own_table), batch.context_lens(),
-        batch.cu_seqlens_q(), causal=False, bias=bias, **options,
-    )  # fmt: skip
+    call = (torch.cat([q_nope, q_rope], dim=2), cache, cache[..., :latent], batch.upload(own_table), *batch.lengths())
+    return paged_prefill(*call, causal=False, bias=bias, **options)

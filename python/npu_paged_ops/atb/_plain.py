@@ -38,9 +38,8 @@ _PREFILL = _ours(
 
 @_DECODE
 @_PREFILL
-def _attention(*args: Any, **kwargs: Any) -> None:
+def _attention(**arguments: Any) -> None:
     """Calls the private operator, because the public functions allocate their own LSE."""
-    arguments = dict(zip(_PREFILL.parameters, args, strict=False), **kwargs)
     attend((), _on_device(_PREFILL.host_lengths, arguments))
 
 
@@ -62,13 +61,7 @@ def _taking_host_lengths(function: Callable[..., Any], entry: Entry) -> Callable
     return call
 
 
-def _rope(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, *, style: str = "neox", out: Tensor) -> None:
-    rope(x, positions, cos, sin, style=style, out=out)
-
-
 _ROPE = 'npu_rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, *, str style="neox", Tensor(a!) out) -> ()'
-_ours(_ROPE, fake=_rope)(_rope)
-
+npu_rope = _ours(_ROPE, fake=rope)(rope)
 npu_paged_prefill = _taking_host_lengths(paged_prefill, _PREFILL)
 npu_paged_decode = _taking_host_lengths(paged_decode, _DECODE)
-npu_rope = rope

@@ -1,7 +1,6 @@
 """Attention of each sequence's last `seq_len[b]` tokens over a paged cache."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +25,7 @@ _ENCODER_NAMES = {
 }  # fmt: skip
 
 _CAUSAL, _TRIANGLE, _ALIBI, _SQRT_ALIBI = 9, 3, 4, 5  # the vendor's numbers for the masks of its prefix kernel
+_ADDED = -1  # ours, for a mask that alone says what a query sees
 _MASK_TYPES = {
     "mask_type_causal_mask": _CAUSAL,
     "mask_type_norm_compress": _TRIANGLE,
@@ -33,51 +33,30 @@ _MASK_TYPES = {
     "mask_type_alibi_compress_sort": _SQRT_ALIBI,  # spelled so by the vendor
 }
 
-Options = Callable[[Tensor, Batch], dict[str, Any]]  # (query, batch) -> the options that the mask stands for
-
 _paged = functools.partial(adapter, host_lengths=["seq_len", "context_lens"], names=_NAMES)
 _prefix = functools.partial(_paged, module="torch_npu.atb")
 _encoder = functools.partial(_prefix, host_lengths=["seqlen", "kv_seqlen"], names=_ENCODER_NAMES)
 
 
 @_paged(f"_npu_paged_attention_splitfuse({_SPLITFUSE}, Tensor(a!) out) -> ()")
-def splitfuse(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, mask: Tensor,
-    seq_len: Tensor, num_kv_heads: int, num_heads: int, scale_value: float, out: Tensor,
-) -> None:  # fmt: skip
-    """The mask alone says what a query sees."""
-    _prefill(
-        query, key_cache, value_cache, block_table, seq_len, context_lens, num_kv_heads, num_heads, scale_value, out,
-        lambda query, batch: {"causal": False, "bias": _masks.per_query(mask, query, batch)},
-    )  # fmt: skip
+def splitfuse(**call: Any) -> None:
+    _prefill(mask_type=_ADDED, **call)
 
 
 @_paged(f"_npu_paged_attention_splitfuse_v2({_SPLITFUSE}, *, int? mask_type=5, Tensor(a!) out) -> ()")
-def splitfuse_v2(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, mask: Tensor,
-    seq_len: Tensor, num_kv_heads: int, num_heads: int, scale_value: float, *, mask_type: int | None = 5, out: Tensor,
-) -> None:  # fmt: skip
+def splitfuse_v2(mask_type: int | None, **call: Any) -> None:
     """Its one mask type is a fixed causal triangle."""
     if mask_type not in (None, 5):
         raise ValueError(f"mask_type must be 5, got {mask_type}")
-    _prefill(
-        query, key_cache, value_cache, block_table, seq_len, context_lens, num_kv_heads, num_heads, scale_value, out,
-        _prefix_options(_CAUSAL, None, None),
-    )  # fmt: skip
+    _prefill(mask_type=_CAUSAL, **call)
 
 
 @_paged(
     f"_npu_flash_attention_qlens({_PAGED}, Tensor mask, Tensor seq_len, Tensor context_lens, {_HEADS}, "
     "Tensor(a!) out) -> ()"
 )
-def qlens(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, mask: Tensor, seq_len: Tensor,
-    context_lens: Tensor, num_kv_heads: int, num_heads: int, scale_value: float, out: Tensor,
-) -> None:  # fmt: skip
-    _prefill(
-        query, key_cache, value_cache, block_table, seq_len, context_lens, num_kv_heads, num_heads, scale_value, out,
-        _prefix_options(_TRIANGLE, mask, None),
-    )  # fmt: skip
+def qlens(**call: Any) -> None:
+    _prefill(mask_type=_TRIANGLE, **call)
 
 
 @_prefix(
@@ -85,20 +64,12 @@ def qlens(
     "Tensor? slopes=None, int kernel_type=1, int mask_type=3, int num_kv_heads=0, int num_heads=0, "
     "float scale_value=1, Tensor(a!) out) -> Tensor(a!)"
 )
-def prefix_v2(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, mask: Tensor, seq_len: list[int],
-    context_lens: list[int], *, slopes: Tensor | None = None, kernel_type: int = 1, mask_type: int = _TRIANGLE,
-    num_kv_heads: int = 0, num_heads: int = 0, scale_value: float = 1.0, out: Tensor,
-) -> Tensor:  # fmt: skip
+def prefix_v2(kernel_type: int, mask_type: int, **call: Any) -> None:
     if kernel_type not in (0, 1):  # the precision of the softmax, which is float32 here either way
         raise ValueError(f"kernel_type must be 0 or 1, got {kernel_type}")
     if mask_type not in (_TRIANGLE, _ALIBI, _SQRT_ALIBI):
         raise ValueError(f"mask_type must be {_TRIANGLE}, {_ALIBI} or {_SQRT_ALIBI}, got {mask_type}")
-    _prefill(
-        query, key_cache, value_cache, block_table, seq_len, context_lens, num_kv_heads, num_heads, scale_value, out,
-        _prefix_options(mask_type, mask, slopes),
-    )  # fmt: skip
-    return out
+    _prefill(mask_type=mask_type, **call)
 
 
 def _encoded(query: Tensor, value: Tensor, q_headnum: int, kv_headnum: int, **_: Any) -> Tensor:
@@ -112,43 +83,42 @@ def _encoded(query: Tensor, value: Tensor, q_headnum: int, kv_headnum: int, **_:
 @_encoder(f"npu_self_attention_prefix_encoder.out({_ENCODER}, Tensor(a!) output) -> Tensor(a!)")
 def prefix_encoder(
     query: Tensor, key: Tensor, value: Tensor, block_tables: Tensor, seqlen: list[int], kv_seqlen: list[int],
-    q_headnum: int, qk_scale: float, kv_headnum: int, *, mask: Tensor | None = None, slopes: Tensor | None = None,
-    mask_type: str | None = None, output: Tensor | None = None,
+    q_headnum: int, qk_scale: float, kv_headnum: int, mask_type: str | None, output: Tensor | None = None, **masks: Any,
 ) -> Tensor:  # fmt: skip
-    options = _prefix_options(_MASK_TYPES[_layouts.mode("mask_type", mask_type, list(_MASK_TYPES))], mask, slopes)
+    kind = _MASK_TYPES[_layouts.mode("mask_type", mask_type, list(_MASK_TYPES))]
     if output is None:
         output = _encoded(query, value, q_headnum, kv_headnum)
         if 0 in kv_seqlen or output.shape[:1] != (sum(seqlen),):  # some rows will not be written
             output.zero_()
-    _prefill(query, key, value, block_tables, seqlen, kv_seqlen, kv_headnum, q_headnum, qk_scale, output, options)
+    _prefill(query, key, value, block_tables, seqlen, kv_seqlen, kv_headnum, q_headnum, qk_scale, output, kind, **masks)
     return output
-
-
-def _prefix_options(mask_type: int, mask: Tensor | None, slopes: Tensor | None) -> Options:
-    """All of these are causal."""
-    if mask_type == _SQRT_ALIBI:
-        raise NotImplementedError("square-root ALiBi (mask_type 5, mask_type_alibi_compress_sort) is not supported")
-    if mask_type == _CAUSAL:
-        return lambda query, batch: {}
-    if mask is None:
-        raise ValueError("mask must be a tensor with this mask_type, got None")
-    if mask_type == _TRIANGLE:
-        return lambda query, batch: {"bias": _masks.diagonal_tiles(mask, query, batch)}
-    return lambda query, batch: _masks.alibi(mask, slopes, query, batch)
 
 
 def _prefill(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, block_table: Tensor, seq_len: Lengths, context_lens: Lengths,
-    kv_heads: int, heads: int, scale: float, out: Tensor, options: Options,
+    num_kv_heads: int, num_heads: int, scale_value: float, out: Tensor, mask_type: int, mask: Tensor | None,
+    slopes: Tensor | None = None,
 ) -> None:  # fmt: skip
-    query, key_cache, value_cache, out = _layouts.attention_tensors(query, key_cache, value_cache, out, heads, kv_heads)
+    if mask_type == _SQRT_ALIBI:
+        raise NotImplementedError("square-root ALiBi (mask_type 5, mask_type_alibi_compress_sort) is not supported")
+    query, keys, values, out = _layouts.attention_tensors(query, key_cache, value_cache, out, num_heads, num_kv_heads)
     batch = Batch(seq_len, context_lens, query.device)
-    block_table = batch.table(block_table, key_cache.shape[1])
+    block_table = batch.table(block_table, keys.shape[1])
     query = _layouts.first_rows("query", query, batch.tokens, "seq_len")
     out = _layouts.first_rows("out", out, batch.tokens, "seq_len")
-    masking = options(query, batch)
+    masking = _masking(mask_type, mask, slopes, query, batch)
     with _layouts.writing("out", out, batch.rows_with_keys()) as result:
-        paged_prefill(
-            query, key_cache, value_cache, block_table, batch.context_lens(), batch.cu_seqlens_q(), scale=scale,
-            out=result, **masking,
-        )  # fmt: skip
+        paged_prefill(query, keys, values, block_table, *batch.lengths(), scale=scale_value, out=result, **masking)
+
+
+def _masking(mask_type: int, mask: Tensor | None, slopes: Tensor | None, query: Tensor, batch: Batch) -> dict[str, Any]:
+    """The options of `paged_prefill` that the mask stands for."""
+    if mask_type == _CAUSAL:
+        return {}
+    if mask is None:
+        raise ValueError("mask must be a tensor with this mask_type, got None")
+    if mask_type == _ADDED:
+        return {"causal": False, "bias": _masks.per_query(mask, query, batch)}
+    if mask_type == _TRIANGLE:
+        return {"bias": _masks.diagonal_tiles(mask, query, batch)}
+    return _masks.alibi(mask, slopes, query, batch)

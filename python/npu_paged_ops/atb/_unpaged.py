@@ -44,13 +44,10 @@ def flash_attention(
     batch = _batch(seq_len, query.device)
     query = _rows("query", _layouts.dense(query), "num_heads", num_heads, batch.tokens)
     out = _rows("out", out, "num_heads", query.shape[1], batch.tokens)
-    key_cache, value_cache, table = _paged({"key": key}, value, query, num_kv_heads, batch)
-    bias = _masks.top_left(mask, query, batch)
+    keys, values, table = _paged({"key": key}, value, query, num_kv_heads, batch)
+    options: dict[str, Any] = {"causal": False, "scale": scale_value, "bias": _masks.top_left(mask, query, batch)}
     with _layouts.writing("out", out, batch.rows_with_keys()) as result:
-        paged_prefill(
-            query, key_cache, value_cache, batch.upload(table), batch.context_lens(), batch.cu_seqlens_q(),
-            causal=False, scale=scale_value, bias=bias, out=result,
-        )  # fmt: skip
+        paged_prefill(query, keys, values, batch.upload(table), *batch.lengths(), out=result, **options)
 
 
 def _ring_results(q_nope: Tensor, value: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
@@ -62,10 +59,9 @@ def _ring_results(q_nope: Tensor, value: Tensor, **_: Any) -> tuple[Tensor, Tens
 @_ring(f"npu_ring_mla.out({_RING}, Tensor(a!) output, Tensor(b!) softmax_lse) -> (Tensor(a!), Tensor(b!))")
 def ring_mla(
     q_nope: Tensor, q_rope: Tensor, k_nope: Tensor, k_rope: Tensor, value: Tensor, mask: Tensor, seqlen: Tensor,
-    head_num: int, kv_head_num: int, *, pre_out: Tensor | None = None, prev_lse: Tensor | None = None,
-    qk_scale: float = 1.0, kernel_type: str | None = None, mask_type: str | None = None,
-    input_layout: str | None = None, calc_type: str | None = None, output: Tensor | None = None,
-    softmax_lse: Tensor | None = None,
+    head_num: int, kv_head_num: int, pre_out: Tensor | None, prev_lse: Tensor | None, qk_scale: float,
+    kernel_type: str | None, mask_type: str | None, input_layout: str | None, calc_type: str | None,
+    output: Tensor | None = None, softmax_lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """One step of attention over chunks of keys. The LSE is [H, T], and the outputs may be the previous step's."""
     _layouts.mode("kernel_type", kernel_type, ("kernel_type_high_precision", "kernel_type_default"))
@@ -88,7 +84,7 @@ def ring_mla(
     key_cache, value_cache, table = _paged({"k_nope": k_nope, "k_rope": k_rope}, value, query, kv_head_num, batch)
     if causal:
         batch, table = _aligned_top_left(batch, table)
-    call = (query, key_cache, value_cache, batch.upload(table), batch.context_lens(), batch.cu_seqlens_q())
+    call = (query, key_cache, value_cache, batch.upload(table), *batch.lengths())
     with _layouts.writing("output", new_out, written) as out, _layouts.writing("softmax_lse", new_lse, written) as lse:
         part = paged_prefill(*call, causal=causal, scale=qk_scale, out=None if merges else out, return_lse=True)
         if previous is None:
