@@ -6,6 +6,7 @@ changes none of its NPU kernels unless NPU_PAGED_OPS_OVERRIDE=1, which calls `ov
 """
 
 import os
+import typing
 
 import torch
 
@@ -19,63 +20,23 @@ _library = _register.register("atb")
 _switch = _override.Switch("atb")
 override, restore = _switch.override, _switch.restore
 
-npu_paged_cache_load = torch.ops.atb.npu_paged_cache_load
-npu_paged_cache_load.__doc__ = _cache.load.__doc__
-_npu_reshape_and_cache = torch.ops.atb._npu_reshape_and_cache
-_npu_reshape_and_cache_siso = torch.ops.atb._npu_reshape_and_cache_siso
-_npu_rotary_embedding = torch.ops.atb._npu_rotary_embedding
-
-_npu_paged_attention = torch.ops.atb._npu_paged_attention
-_npu_paged_attention_get_workspace = torch.ops.atb._npu_paged_attention_get_workspace
-_npu_paged_attention_mla = torch.ops.atb._npu_paged_attention_mla
-_npu_paged_attention_quant = torch.ops.atb._npu_paged_attention_quant
-_npu_paged_attention_v2 = torch.ops.atb._npu_paged_attention_v2
-_npu_paged_attention_v2_get_workspace = torch.ops.atb._npu_paged_attention_v2_get_workspace
-
-_npu_paged_attention_splitfuse = torch.ops.atb._npu_paged_attention_splitfuse
-_npu_paged_attention_splitfuse_v2 = torch.ops.atb._npu_paged_attention_splitfuse_v2
-_npu_flash_attention = torch.ops.atb._npu_flash_attention
-_npu_flash_attention_qlens = torch.ops.atb._npu_flash_attention_qlens
-_npu_flash_attention_prefix_v2 = torch.ops.atb._npu_flash_attention_prefix_v2
-npu_self_attention_prefix_encoder = torch.ops.atb.npu_self_attention_prefix_encoder
-
-npu_multi_head_latent_attention = torch.ops.atb.npu_multi_head_latent_attention
-_npu_multi_head_latent_attention_get_workspace = torch.ops.atb._npu_multi_head_latent_attention_get_workspace
-npu_ring_mla = torch.ops.atb.npu_ring_mla
-
-__all__ = [
-    "_npu_flash_attention",
-    "_npu_flash_attention_prefix_v2",
-    "_npu_flash_attention_qlens",
-    "_npu_multi_head_latent_attention_get_workspace",
-    "_npu_paged_attention",
-    "_npu_paged_attention_get_workspace",
-    "_npu_paged_attention_mla",
-    "_npu_paged_attention_quant",
-    "_npu_paged_attention_splitfuse",
-    "_npu_paged_attention_splitfuse_v2",
-    "_npu_paged_attention_v2",
-    "_npu_paged_attention_v2_get_workspace",
-    "_npu_reshape_and_cache",
-    "_npu_reshape_and_cache_siso",
-    "_npu_rotary_embedding",
-    "npu_multi_head_latent_attention",
-    "npu_paged_cache_load",
-    "npu_paged_decode",
-    "npu_paged_prefill",
-    "npu_ring_mla",
-    "npu_rope",
-    "npu_self_attention_prefix_encoder",
-    "override",
-    "restore",
-]
+__all__ = ["npu_paged_decode", "npu_paged_prefill", "npu_rope", "override", "restore"]
+__all__ += sorted({entry.name for entry in _ADAPTERS if entry.vendors})
 
 for _entry in _ADAPTERS:
     _module = getattr(_torch_npu, _entry.module.removeprefix("torch_npu."), None)
-    if not _entry.vendors and _module is not None and not hasattr(_module, _entry.name):
+    if _entry.vendors:
+        globals()[_entry.name] = getattr(torch.ops.atb, _entry.name)
+    elif _module is not None and not hasattr(_module, _entry.name):
         setattr(_module, _entry.name, globals()[_entry.name])
+torch.ops.atb.npu_paged_cache_load.__doc__ = _cache.load.__doc__
+
+if typing.TYPE_CHECKING:  # which cannot follow that loop
+
+    def __getattr__(name: str) -> typing.Any: ...
+
 
 if os.environ.get("NPU_PAGED_OPS_OVERRIDE") == "1":
     override()
 
-del os, torch  # they would look public
+del os, torch, typing  # they would look public
