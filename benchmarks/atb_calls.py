@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.problems import Call, Inputs
+from npu_paged_ops._adapters import _register
 
 _MASK_SIDE = 128  # of the vendor's compressed causal mask
 
@@ -21,11 +22,11 @@ def build(p: Any, *, for_vendor: bool = False) -> Call:
 
 
 def _operator(name: str, for_vendor: bool) -> Any:
-    from npu_paged_ops.atb import _register  # not at the top: it registers operators, and imports torch_npu
+    from npu_paged_ops import atb  # not at the top: it registers operators, and imports torch_npu
 
     if for_vendor and name in _register.DEFINED_HERE:  # our own kernel would serve it
         raise RuntimeError(f"torch_npu lacks {name}; is NNAL installed?")
-    return getattr(torch.ops.atb, name)
+    return getattr(atb, name)
 
 
 def _dense(x: Inputs, *names: str) -> list[Tensor]:

@@ -8,6 +8,8 @@ import sys
 
 import torch
 
+from npu_paged_ops._adapters._table import import_namespaces
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --device {cpu,cuda,npu} (SCRIPT | -m MODULE) [ARGS ...]"
@@ -34,7 +36,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
             importlib.import_module("torch_npu")
         except (ImportError, OSError) as error:
             parser.error(f"--device npu needs the real torch_npu, which cannot be imported: {error}")
-        importlib.import_module("npu_paged_ops.atb")
+        import_namespaces()
     else:
         _restart_without_torch_npu(parser)
         if arguments.device == "cuda" and not torch.cuda.is_available():

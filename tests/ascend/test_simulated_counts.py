@@ -9,7 +9,7 @@ import torch
 from benchmarks import ascend_counts, ascend_times
 from benchmarks.ascend_counts import SCALED
 from npu_paged_ops import atb
-from npu_paged_ops.atb import _register
+from npu_paged_ops._adapters import _register
 from tests.cases import attend, attention_case, ints, mla_case
 
 pytestmark = pytest.mark.ascend

@@ -1,6 +1,7 @@
 """The table of adapters: for each overload, its schema, the function that serves it, and how torch_npu treats it."""
 
 import collections
+import importlib
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,13 @@ from npu_paged_ops.ops import _autograd
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TABLE: dict[str, list["Entry"]] = collections.defaultdict(list)  # by namespace
+# Each namespace is a module of this package, and has its schemas defined by this library of torch_npu's.
+NAMESPACES = {"atb": "lib/libop_plugin_atb.so"}
+
+
+def import_namespaces() -> None:
+    for namespace in NAMESPACES:
+        importlib.import_module(f"npu_paged_ops.{namespace}")
 
 
 @dataclass

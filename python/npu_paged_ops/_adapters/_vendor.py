@@ -12,6 +12,8 @@ from types import ModuleType
 
 import torch
 
+from npu_paged_ops._adapters._table import NAMESPACES
+
 
 def load(namespace: str) -> ModuleType | None:
     """Returns torch_npu, with every schema that it will ever define. Without one, none can be imported afterwards."""
@@ -24,14 +26,14 @@ def load(namespace: str) -> ModuleType | None:
             warnings.warn(message, stacklevel=3)
         sys.meta_path.insert(0, _LateImport(namespace, None if absent else error))
         return None
-    for library in _schema_libraries(getattr(torch_npu, "__path__", ())):
+    for library in _schema_libraries(namespace, getattr(torch_npu, "__path__", ())):
         with contextlib.suppress(OSError):  # no NNAL, so no schemas
             torch.ops.load_library(str(library))  # in case this release waits for the first call to load it
     return torch_npu
 
 
-def _schema_libraries(folders: Sequence[str]) -> list[Path]:
-    return [library for folder in folders for library in Path(folder).glob("lib/libop_plugin_atb.so")]
+def _schema_libraries(namespace: str, folders: Sequence[str]) -> list[Path]:
+    return [library for folder in folders for library in Path(folder).glob(NAMESPACES[namespace])]
 
 
 class _LateImport(MetaPathFinder, Loader):
@@ -42,7 +44,7 @@ class _LateImport(MetaPathFinder, Loader):
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name) if name == "torch_npu" else None
-        if spec is None or not _schema_libraries(spec.submodule_search_locations or ()):
+        if spec is None or not _schema_libraries(self._namespace, spec.submodule_search_locations or ()):
             return None
         spec.loader = self
         return spec

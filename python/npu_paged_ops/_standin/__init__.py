@@ -3,7 +3,6 @@
 Its modules exist only in `sys.modules`, so no other process ever finds them.
 """
 
-import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -11,14 +10,14 @@ from typing import Any
 
 import torch
 
-from npu_paged_ops._adapters._table import TABLE
+from npu_paged_ops._adapters._table import TABLE, import_namespaces
 from npu_paged_ops._standin import devices, runtime, testing
 
 
 def install(device_type: str) -> None:
     """For the rest of the process."""
     _module("torch_npu", {})
-    importlib.import_module("npu_paged_ops.atb")  # finds the stand-in, so it does not import a real torch_npu
+    import_namespaces()  # they find the stand-in, so they do not import a real torch_npu
     for namespace, entries in TABLE.items():
         for entry in entries:
             module = sys.modules.get(entry.module) or _module(entry.module, {})
