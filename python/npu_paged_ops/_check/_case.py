@@ -6,14 +6,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_paged_ops.testing import hostile_cache
+
+_RESULTS = {"paged_cache_load": ("key", "value"), "rope": ("out",)}  # the others return nothing, or (out, lse)
+
 
 class Case(NamedTuple):
     operator: Callable[..., Any]
     label: str
     arguments: dict[str, Any]  # by name; tensors are on the CPU
-    results: tuple[str, ...]  # names for the tensors that the operator returns
     known: dict[str, Tensor] | None = None  # what it returns and writes; None asks the reference
     exact: bool = False
+
+
+def paged(*args: Any, caches: tuple[str, str] = ("key_cache", "value_cache"), **options: Any) -> dict[str, Any]:
+    """A `hostile_cache`, as arguments."""
+    return dict(zip((*caches, "block_table", "context_lens"), hostile_cache(*args, **options), strict=True))
 
 
 def mismatches(case: Case, device: str) -> list[str]:
@@ -27,9 +35,10 @@ def _run(case: Case, device: str) -> dict[str, Tensor]:
     """Only plain copies run on the device, so that no kernel but ours can be at fault."""
     tensors = {name: x.to(device, copy=True) for name, x in case.arguments.items() if isinstance(x, Tensor)}
     returned = case.operator(**case.arguments | tensors)
-    if not isinstance(returned, tuple):
-        returned = () if returned is None else (returned,)
-    return {name: x.cpu() for name, x in (dict(zip(case.results, returned, strict=True)) | tensors).items()}
+    if returned is not None:
+        names = _RESULTS.get(case.operator.__name__, ("out", "lse"))
+        tensors = dict(zip(names, returned if isinstance(returned, tuple) else (returned,), strict=True)) | tensors
+    return {name: x.cpu() for name, x in tensors.items()}
 
 
 def _mismatch(name: str, actual: Tensor, expected: Tensor, exact: bool) -> str | None:

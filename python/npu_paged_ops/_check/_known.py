@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 import npu_paged_ops as ops
-from npu_paged_ops._check._case import Case
-from npu_paged_ops.testing import hostile_cache
-
-_PAGED = ("key_cache", "value_cache", "block_table", "context_lens")
+from npu_paged_ops._check._case import Case, paged
 
 
 def known_cases() -> list[Case]:
@@ -25,8 +22,7 @@ def _rows(*values: float) -> Tensor:
 def _ramp(length: int, *others: int, first: int = 0) -> dict[str, Any]:
     """Token t has ln(t + 1) / 8 in its key and t in its value, so a query of ones weighs it t + 1 at a scale of 1."""
     key, value = _rows(*(log(t + 1) / 8 for t in range(length))), _rows(*range(length))
-    paged = hostile_cache(key, value, [length, *others], first_tokens=[first, *others])
-    return dict(zip(_PAGED, paged, strict=True))
+    return paged(key, value, [length, *others], first_tokens=[first, *others])
 
 
 def _cache() -> list[Case]:
@@ -39,22 +35,14 @@ def _cache() -> list[Case]:
     store |= {"slot_mapping": torch.tensor([2, -1])}
     stored = {"key_cache": _rows(7, 7, 1, 7).view_as(sevens), "value_cache": _rows(7, 7, 3, 7).view_as(sevens)}
     return [
-        Case(
-            ops.paged_cache_load,
-            "from an unaligned start",
-            load,
-            ("key", "value"),
-            {"key": loaded, "value": -loaded},
-            True,
-        ),
-        Case(ops.paged_cache_store, "a slot of -1 is skipped", store, (), stored, True),
+        Case(ops.paged_cache_load, "from an unaligned start", load, {"key": loaded, "value": -loaded}, True),
+        Case(ops.paged_cache_store, "a slot of -1 is skipped", store, stored, True),
     ]
 
 
 def _attention() -> list[Case]:
     def case(operator: Any, label: str, out: list[float], lse: list[float], **arguments: Any) -> Case:
-        known = {"out": _rows(*out), "lse": torch.tensor(lse)[:, None]}
-        return Case(operator, label, arguments, ("out", "lse"), known)
+        return Case(operator, label, arguments, {"out": _rows(*out), "lse": torch.tensor(lse)[:, None]})
 
     options: dict[str, Any] = {"scale": 1.0, "return_lse": True}
     rope_cache, latent_cache, table, lengths = _ramp(3).values()
@@ -98,7 +86,7 @@ def _rope() -> list[Case]:
     fused |= {"slot_mapping": torch.tensor([0])}
     written = {"query": neox, "key_cache": 2 * neox[None], "value_cache": 3 * x[None]}
     return [
-        Case(ops.rope, "neox, 4 channels of 8", {"x": x, **turn}, ("out",), {"out": neox}),
-        Case(ops.rope, "gptj, 4 channels of 8", {"x": x, **turn, "style": "gptj"}, ("out",), {"out": gptj}),
-        Case(ops.rope_and_store, "neox, 4 channels of 8", fused, (), written),
+        Case(ops.rope, "neox, 4 channels of 8", {"x": x, **turn}, {"out": neox}),
+        Case(ops.rope, "gptj, 4 channels of 8", {"x": x, **turn, "style": "gptj"}, {"out": gptj}),
+        Case(ops.rope_and_store, "neox, 4 channels of 8", fused, written),
     ]

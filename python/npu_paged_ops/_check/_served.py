@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 import npu_paged_ops as ops
-from npu_paged_ops._check._case import Case
-from npu_paged_ops.testing import hostile_cache
+from npu_paged_ops._check._case import Case, paged
 
 _HEADS, _KV_HEADS, _D = 8, 2, 128
 _BF16, _F16 = torch.bfloat16, torch.float16
@@ -25,9 +24,7 @@ def _uniform(dtype: torch.dtype, *shape: int, limit: float = 1) -> Tensor:
 
 
 def _paged(dtype: torch.dtype, lengths: list[int]) -> dict[str, Any]:
-    key, value = _uniform(dtype, 2, sum(lengths), _KV_HEADS, _D)
-    names = "key_cache", "value_cache", "block_table", "context_lens"
-    return dict(zip(names, hostile_cache(key, value, lengths), strict=True))
+    return paged(*_uniform(dtype, 2, sum(lengths), _KV_HEADS, _D), lengths)
 
 
 def _cache_and_rope() -> list[Case]:
@@ -41,10 +38,10 @@ def _cache_and_rope() -> list[Case]:
     turn = {"positions": torch.randint(len(angles), (tokens,)), "cos": angles.cos(), "sin": angles.sin()}
     query = _uniform(_BF16, tokens, _HEADS, _D)
     return [
-        Case(ops.paged_cache_load, "bfloat16, 3 sequences", _paged(_BF16, [300, 0, 17]), ("key", "value"), exact=True),
-        Case(ops.paged_cache_store, "bfloat16, 70 tokens", store, (), exact=True),
-        Case(ops.rope, "float16, gptj", {"x": query.half(), **turn, "style": "gptj"}, ("out",)),
-        Case(ops.rope_and_store, "bfloat16, neox", {"query": query, **store, **turn}, ()),
+        Case(ops.paged_cache_load, "bfloat16, 3 sequences", _paged(_BF16, [300, 0, 17]), exact=True),
+        Case(ops.paged_cache_store, "bfloat16, 70 tokens", store, exact=True),
+        Case(ops.rope, "float16, gptj", {"x": query.half(), **turn, "style": "gptj"}),
+        Case(ops.rope_and_store, "bfloat16, neox", {"query": query, **store, **turn}),
     ]
 
 
@@ -60,20 +57,19 @@ def _attention() -> list[Case]:
     decode, prefill = call(_BF16, [5000, 0, 1, 333]), call(_BF16, [200, 3000, 0, 45], [200, 1, 0, 7])
     windowed = call(_F16, [130, 77], [70, 3]) | options
     return [
-        Case(ops.paged_decode, "bfloat16, contexts of up to 5000", decode, ("out", "lse")),
-        Case(ops.paged_prefill, "bfloat16, a prompt among decodes of up to 3000", prefill, ("out", "lse")),
-        Case(ops.paged_prefill, "float16, with a window, a soft cap, sinks and ALiBi", windowed, ("out", "lse")),
+        Case(ops.paged_decode, "bfloat16, contexts of up to 5000", decode),
+        Case(ops.paged_prefill, "bfloat16, a prompt among decodes of up to 3000", prefill),
+        Case(ops.paged_prefill, "float16, with a window, a soft cap, sinks and ALiBi", windowed),
     ]
 
 
 def _mla() -> Case:
     lengths, heads = [1500, 0, 37], 64  # with fewer heads, a Hopper GPU would take the kernel of decode
     latent, rope = (_uniform(_BF16, sum(lengths), 1, d) for d in (512, 64))
-    paged = hostile_cache(latent, rope, lengths, page_size=64)
-    call: dict[str, Any] = dict(zip(("latent_cache", "rope_cache", "block_table", "context_lens"), paged, strict=True))
+    call = paged(latent, rope, lengths, page_size=64, caches=("latent_cache", "rope_cache"))
     call |= {name: _uniform(_BF16, len(lengths), heads, d, limit=8) for name, d in (("q_nope", 512), ("q_rope", 64))}
     call |= {"scale": 576**-0.5, "return_lse": True}
-    return Case(ops.mla_decode, "bfloat16, 64 heads of 512 + 64, contexts of up to 1500", call, ("out", "lse"))
+    return Case(ops.mla_decode, "bfloat16, 64 heads of 512 + 64, contexts of up to 1500", call)
 
 
 def _merge() -> Case:
@@ -81,4 +77,4 @@ def _merge() -> Case:
     lse_a, lse_b = _uniform(torch.float32, 2, 33, _HEADS, limit=3)
     lse_a[:2] = lse_b[1:3] = -torch.inf
     call = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
-    return Case(ops.merge_attention, "bfloat16, with empty parts", call, ("out", "lse"))
+    return Case(ops.merge_attention, "bfloat16, with empty parts", call)
