@@ -4,6 +4,7 @@ Its modules exist only in `sys.modules`, so no other process ever finds them.
 """
 
 import sys
+import unittest
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -24,8 +25,8 @@ def install(device_type: str) -> None:
             setattr(module, entry.name, getattr(sys.modules[f"npu_paged_ops.{namespace}"], entry.name))
 
     sys.modules["torch.npu"] = vars(torch)["npu"] = _module("torch_npu.npu", runtime.members(device_type))
-    testcase = {"TestCase": testing.TestCase, "run_tests": testing.run_tests}
-    common_utils = {"SupportedDevices": testing.SupportedDevices}
+    testcase = {"TestCase": testing.TestCase, "run_tests": unittest.main}
+    common_utils = {"SupportedDevices": testing.supported_devices}
     _module("torch_npu.testing", testcase | common_utils)
     _module("torch_npu.testing.testcase", testcase)
     _module("torch_npu.testing.common_utils", common_utils)

@@ -5,28 +5,17 @@ import random
 import unittest
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Test = TypeVar("Test", bound=Callable[..., Any])
 
-
-def run_tests() -> None:
-    unittest.main()
-
-
-class SupportedDevices:
+def supported_devices(supported_devices: Sequence[str]) -> Callable[..., Any]:
     """The stand-in counts as an Ascend 910B."""
-
-    def __init__(self, supported_devices: Sequence[str]) -> None:
-        self.supported_devices = supported_devices
-
-    def __call__(self, test: Test) -> Test:
-        reason = f"needs {self.supported_devices}, and the stand-in for torch_npu is an Ascend910B"
-        return unittest.skipUnless("Ascend910B" in self.supported_devices, reason)(test)
+    reason = f"needs {supported_devices}, and the stand-in for torch_npu is an Ascend910B"
+    return unittest.skipUnless("Ascend910B" in supported_devices, reason)
 
 
 def _as_tensor(x: Any, other: Any) -> Tensor:
