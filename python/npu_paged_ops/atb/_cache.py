@@ -27,10 +27,7 @@ def _loaded(key_cache: Tensor, value_cache: Tensor, **_: Any) -> tuple[Tensor, T
 
 @_load(f"npu_paged_cache_load({_LOAD}) -> (Tensor, Tensor)", fake=_loaded)
 @_load(f"npu_paged_cache_load.out({_LOAD}, Tensor(a!) key, Tensor(b!) value) -> (Tensor(a!), Tensor(b!))")
-def load(
-    key_cache: Tensor, value_cache: Tensor, block_table: Tensor, context_lens: Tensor, seq_starts: Tensor | None,
-    cumsum: bool, key: Tensor | None = None, value: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+def load(key_cache: Tensor, value_cache: Tensor, context_lens: Tensor, seq_starts: Tensor | None, **call: Any) -> Any:
     """Packs `context_lens[b]` tokens of each sequence into `(key, value)`, as `paged_cache_load` does.
 
     `seq_starts[b]` is rounded down to a block, as torch_npu does, where `paged_cache_load` starts at that exact token.
@@ -38,15 +35,13 @@ def load(
     """
     _layouts.refuse_nz("key_cache", key_cache)
     _layouts.refuse_nz("value_cache", value_cache)
-    if key is not None and key.dim() == 2:
+    if "key" in call and call["key"].dim() == 2:
         raise NotImplementedError("NZ caches, which a 2-D key stands for, are not supported: key must be [T, Hk, D]")
     if seq_starts is not None:
         _, page, _, _ = _checks.cache("key_cache", key_cache, "NHD")
         seq_starts = _lengths.on_device("seq_starts", _floored(seq_starts, page), key_cache.device)
     context_lens = _lengths.on_device("context_lens", context_lens, key_cache.device)
-    return paged_cache_load(
-        key_cache, value_cache, block_table, context_lens, seq_starts=seq_starts, cumsum=cumsum, key=key, value=value
-    )
+    return paged_cache_load(key_cache, value_cache, context_lens=context_lens, seq_starts=seq_starts, **call)
 
 
 def _floored(starts: Tensor, page: int) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npu_paged_ops.atb import _layouts
 from npu_paged_ops.ops import _checks
 
 Lengths = Tensor | Sequence[int] | np.ndarray
@@ -89,15 +90,14 @@ class Batch:
     def table(self, block_table: Tensor, page: int) -> Tensor:
         """Lengths on the host cost nothing to check, so they are checked for every device."""
         _checks.index("block_table", block_table, "B, pages")
-        batch, pages = block_table.shape
-        if batch < self.size:
-            raise ValueError(f"block_table must have at least the {self.size} rows of context_lens, got {batch}")
+        block_table = _layouts.first_rows("block_table", block_table, self.size, "context_lens")
+        pages = block_table.shape[1]
         if self.longest > pages * page:
             raise ValueError(
                 f"context_lens must be at most {pages * page} (a row of block_table holds {pages} pages of {page}), "
                 f"got {self.longest}"
             )
-        return block_table[: self.size]
+        return block_table
 
     def own_table(self, page: int) -> tuple[np.ndarray, int]:
         """A block table, and its block count, for a temporary cache that holds the sequences one after another."""
