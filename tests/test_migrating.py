@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import npu_paged_ops
-from npu_paged_ops.atb._table import ADAPTERS
+from npu_paged_ops import atb
 from tests import oracle
 from tests.atb import test_mla, test_unpaged
 from tests.cases import D, attention_case, ints, randn
@@ -43,7 +43,7 @@ def test_a_growing_dense_cache(backend, page, recipe):
 
 
 def test_the_adapters_temporary_caches_do_not_follow_the_lengths():
-    adapters = {entry.overload: entry.adapter for entry in ADAPTERS}
+    adapters = {entry.overload: entry.adapter for entry in atb._ADAPTERS}
 
     def calls(n):
         flash = test_unpaged.flash_call([n, 20], [n, 20]) | {"mask": randn(n, n), "seq_len": ints([n, 20])}

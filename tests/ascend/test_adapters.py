@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from npu_paged_ops import atb
-from npu_paged_ops.atb._table import ADAPTERS
 from tests.atb import test_cache, test_decode, test_empty, test_mla, test_prefill, test_rope, test_unpaged
 
 pytestmark = pytest.mark.ascend
@@ -18,7 +17,7 @@ for module in (test_cache, test_decode, test_empty, test_mla, test_prefill, test
 def backend(npu):
     """The adapters stand in for the vendor's kernels too, so a call that is passed on does what those tests expect."""
     library = torch.library.Library("atb", "IMPL")
-    for entry in ADAPTERS:
+    for entry in atb._ADAPTERS:
         if entry.vendors:
             library.impl(entry.overload, entry.adapter, "PrivateUse1")
     atb.override()

@@ -6,7 +6,6 @@ import torch
 import torch_npu
 
 from npu_paged_ops import atb
-from npu_paged_ops.atb._table import ADAPTERS
 from tests.atb.common import assert_rows, assert_succeeded, paged_call, python
 from tests.backend import Mirror
 from tests.cases import expected_of
@@ -70,13 +69,13 @@ def test_override_and_restore_may_be_repeated(vendor_calls):
 
 def test_it_covers_all_the_vendors_operators_but_get_workspace():
     def native():
-        kernels = {entry.overload: torch._C._dispatch_dump(f"atb::{entry.overload}") for entry in ADAPTERS}
+        kernels = {entry.overload: torch._C._dispatch_dump(f"atb::{entry.overload}") for entry in atb._ADAPTERS}
         lines = {
             name: next(x for x in dump.splitlines() if x.startswith("PrivateUse1")) for name, dump in kernels.items()
         }
         return {name for name, line in lines.items() if ".cpp" in line}
 
-    vendors = {entry.overload for entry in ADAPTERS if entry.vendors}
+    vendors = {entry.overload for entry in atb._ADAPTERS if entry.vendors}
     assert native() == vendors
     atb.override()
     during = native()

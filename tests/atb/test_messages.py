@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import npu_paged_ops
-from npu_paged_ops.atb._table import ADAPTERS
+from npu_paged_ops import atb
 from tests.atb.test_tracing import WORKING, sample
 
-ENTRIES = [entry for entry in ADAPTERS if entry.overload in WORKING and not entry.sizes_workspace]
+ENTRIES = [entry for entry in atb._ADAPTERS if entry.overload in WORKING and not entry.sizes_workspace]
 OUR_NAMES = {x for name in npu_paged_ops.__all__ for x in inspect.signature(getattr(npu_paged_ops, name)).parameters}
 ADVICE = {"float8_e4m3fn", "kv_layout"}  # which messages give to the callers of any operator
 TENSOR_SPOILERS = (

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from npu_paged_ops import atb
-from npu_paged_ops.atb._table import ADAPTERS
 from npu_paged_ops.testing import SupportedDevices
 from tests.atb.common import assert_succeeded, python
 
@@ -31,13 +30,13 @@ for key in ("PrivateUse1", "Meta"):
 
 
 def test_the_module_offers_every_operator_of_the_table():
-    names = {entry.name for entry in ADAPTERS}
+    names = {entry.name for entry in atb._ADAPTERS}
     assert names | {"override", "restore"} == set(atb.__all__)
-    assert {entry.overload for entry in ADAPTERS if not entry.vendors} == OURS
+    assert {entry.overload for entry in atb._ADAPTERS if not entry.vendors} == OURS
     assert all(getattr(atb, name) is getattr(torch.ops.atb, name) for name in names - OURS)
 
 
-@pytest.mark.parametrize("entry", ADAPTERS, ids=lambda entry: entry.overload)
+@pytest.mark.parametrize("entry", atb._ADAPTERS, ids=lambda entry: entry.overload)
 def test_every_overload_has_its_schema_and_kernels(entry):
     overload = entry.operator()
     assert overload._schema == torch._C.parse_schema(f"atb::{entry.schema}")
@@ -93,9 +92,8 @@ def test_the_real_torch_npu_has_our_schemas_and_keeps_its_kernels(first):
     script = f"""
 import {first}, sys, torch, torch_npu, npu_paged_ops.atb
 from npu_paged_ops._adapters import _register
-from npu_paged_ops.atb import _table
 assert _register.DEFINED_HERE == {OURS} and not _register.LEFT_ALONE
-for entry in _table.ADAPTERS:
+for entry in npu_paged_ops.atb._ADAPTERS:
     kernels = torch._C._dispatch_dump("atb::" + entry.overload).splitlines()
     (on_npu,) = [line for line in kernels if line.startswith("PrivateUse1")]
     assert (".cpp" in on_npu) == entry.vendors, on_npu

@@ -2,8 +2,8 @@
 
 import pytest
 
+from npu_paged_ops import atb
 from npu_paged_ops._adapters._table import TABLE
-from npu_paged_ops.atb._table import ADAPTERS
 from tests.atb.common import assert_succeeded, python
 
 # A family in another namespace, with lengths under a name that no `atb` operator has. Its `attend` is an operator that
@@ -50,7 +50,7 @@ def test_no_two_namespaces_have_the_same_overload():
     assert len(overloads) == len(set(overloads))
 
 
-@pytest.mark.parametrize("entry", ADAPTERS, ids=lambda entry: entry.overload)
+@pytest.mark.parametrize("entry", atb._ADAPTERS, ids=lambda entry: entry.overload)
 def test_attention_declares_all_its_lengths_as_the_hosts(entry):
     """A length left out would let `override()` take a call that a graph updates."""
     lengths = {name for name in entry.parameters if "len" in name and entry.name != "npu_paged_cache_load"}

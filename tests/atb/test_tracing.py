@@ -7,7 +7,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_paged_ops import atb
-from npu_paged_ops.atb._table import ADAPTERS
 from tests import oracle
 from tests.atb import test_cache, test_mla, test_prefill, test_unpaged
 from tests.atb.common import SCALE, assert_rows, hiding, paged_call, triangle
@@ -67,7 +66,7 @@ def operator_of(overload):
     return getattr(getattr(torch.ops.atb, name), suffix or "default")
 
 
-WORKING = [entry.overload for entry in ADAPTERS if entry.overload != "_npu_paged_attention_quant"]
+WORKING = [entry.overload for entry in atb._ADAPTERS if entry.overload != "_npu_paged_attention_quant"]
 # PyTorch cannot compile an operator that returns an alias.
 COMPILABLE = [name for name in WORKING if not any(x.alias_info for x in operator_of(name)._schema.returns)]
 

@@ -11,7 +11,6 @@ import torch
 from npu_paged_ops._standin import graphs
 from npu_paged_ops._standin.devices import translate
 
-_CUDA_CLASSES = ("Event", "Stream")
 _CUDA_FUNCTIONS = (
     "current_device", "current_stream", "default_stream", "device", "device_count", "empty_cache", "get_device_name",
     "get_device_properties", "init", "is_available", "is_bf16_supported", "is_initialized", "manual_seed",
@@ -25,7 +24,7 @@ def members(device_type: str) -> dict[str, Any]:
     if device_type == "cpu":
         return common | _cpu_members()
     functions = {name: _taking_npu(getattr(torch.cuda, name)) for name in _CUDA_FUNCTIONS}
-    return common | functions | {name: getattr(torch.cuda, name) for name in _CUDA_CLASSES}
+    return common | functions | {"Event": torch.cuda.Event, "Stream": torch.cuda.Stream}
 
 
 def _taking_npu(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,11 +10,11 @@ import typing
 
 import torch
 
-from npu_paged_ops._adapters import _override, _register, _vendor
+from npu_paged_ops._adapters import _override, _register, _table, _vendor
 from npu_paged_ops.atb import _cache, _decode, _mla, _prefill, _rope, _unpaged  # noqa: F401
 from npu_paged_ops.atb._plain import npu_paged_decode, npu_paged_prefill, npu_rope
-from npu_paged_ops.atb._table import ADAPTERS as _ADAPTERS
 
+_ADAPTERS = _table.TABLE["atb"]
 _torch_npu = _vendor.load("atb")
 _library = _register.register("atb")
 _switch = _override.Switch("atb")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.atb import _layouts, _lengths
-from npu_paged_ops.atb._table import adapter
 from npu_paged_ops.ops import _checks
 from npu_paged_ops.ops.cache import paged_cache_load, paged_cache_store
 
@@ -15,9 +15,9 @@ _LOAD = (
     "Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, *, Tensor? seq_starts=None, "
     "bool cumsum=False"
 )
-_STORE_NAMES = {"slot_mapping": "slot_indices"}
 
-_load = functools.partial(adapter, module="torch_npu.atb")  # the vendor reads these lengths on the device
+_load = functools.partial(Entry, "atb", module="torch_npu.atb")  # the vendor reads these lengths on the device
+_store = functools.partial(Entry, "atb", names={"slot_mapping": "slot_indices"})
 
 
 def _loaded(key_cache: Tensor, value_cache: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
@@ -51,12 +51,11 @@ def _floored(starts: Tensor, page: int) -> Tensor:
     return starts & -page if page.bit_count() == 1 else starts - starts % page  # the first is a single kernel
 
 
-@adapter(
+@_store(
     "_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
-    "Tensor slot_indices) -> ()",
-    names=_STORE_NAMES,
+    "Tensor slot_indices) -> ()"
 )
-@adapter("_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()", names=_STORE_NAMES)
+@_store("_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()")
 def store(
     key: Tensor, key_cache: Tensor, slot_indices: Tensor, value: Tensor | None = None, value_cache: Tensor | None = None
 ) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.atb import _layouts, _masks
 from npu_paged_ops.atb._lengths import Batch, Lengths
-from npu_paged_ops.atb._table import adapter
 from npu_paged_ops.ops import _checks
 from npu_paged_ops.ops.attention import paged_decode
 
@@ -21,7 +21,7 @@ _V2 = (
 _NAMES = {"scale": "scale_value", "bias": "mask"}
 _NO_MASK, _ALIBI_MASK = 0, 2
 
-_v1 = functools.partial(adapter, host_lengths=["context_lens"], names=_NAMES)
+_v1 = functools.partial(Entry, "atb", host_lengths=["context_lens"], names=_NAMES)
 _v2 = functools.partial(_v1, module="torch_npu.atb")
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.atb import _layouts, _lengths, _masks
 from npu_paged_ops.atb._decode import no_workspace
 from npu_paged_ops.atb._lengths import Batch
-from npu_paged_ops.atb._table import adapter
 from npu_paged_ops.ops import _checks
 from npu_paged_ops.ops.attention import paged_prefill
 from npu_paged_ops.ops.cache import paged_cache_load
@@ -34,7 +34,7 @@ _NAMES = {
 
 _HEADS_THAT_IMPLY_CAUSALITY = 128  # the vendor has another kernel for this many, which reads no mask
 
-_mla = functools.partial(adapter, module="torch_npu.atb", host_lengths=["context_lens", "qseqlen"], names=_NAMES)
+_mla = functools.partial(Entry, "atb", module="torch_npu.atb", host_lengths=["context_lens", "qseqlen"], names=_NAMES)
 
 
 def _output(q_nope: Tensor, q_rope: Tensor, **_: Any) -> Tensor:

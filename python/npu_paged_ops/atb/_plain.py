@@ -9,7 +9,6 @@ from torch import Tensor
 
 from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.atb import _lengths
-from npu_paged_ops.atb._table import adapter
 from npu_paged_ops.ops.attention import attend, paged_decode, paged_prefill
 from npu_paged_ops.ops.rope import rope
 
@@ -28,7 +27,7 @@ def _check_attention(**arguments: Any) -> None:
     _attention(**arguments)
 
 
-_ours = functools.partial(adapter, module="torch_npu.atb", vendors=False, fake=_check_attention)
+_ours = functools.partial(Entry, "atb", module="torch_npu.atb", vendors=False, fake=_check_attention)
 _DECODE = _ours(f"npu_paged_decode({_PAGED}, *, {_OPTIONS}) -> ()", host_lengths=["context_lens"])
 _PREFILL = _ours(
     f"npu_paged_prefill({_PAGED}, Tensor cu_seqlens_q, *, bool causal=True, {_OPTIONS}) -> ()",

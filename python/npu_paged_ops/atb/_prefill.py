@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.atb import _layouts, _masks
 from npu_paged_ops.atb._lengths import Batch, Lengths
-from npu_paged_ops.atb._table import adapter
 from npu_paged_ops.ops.attention import paged_prefill
 
 _PAGED = "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table"
@@ -33,7 +33,7 @@ _MASK_TYPES = {
     "mask_type_alibi_compress_sort": _SQRT_ALIBI,  # spelled so by the vendor
 }
 
-_paged = functools.partial(adapter, host_lengths=["seq_len", "context_lens"], names=_NAMES)
+_paged = functools.partial(Entry, "atb", host_lengths=["seq_len", "context_lens"], names=_NAMES)
 _prefix = functools.partial(_paged, module="torch_npu.atb")
 _encoder = functools.partial(_prefix, host_lengths=["seqlen", "kv_seqlen"], names=_ENCODER_NAMES)
 

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.atb import _layouts
-from npu_paged_ops.atb._table import adapter
 from npu_paged_ops.ops import _checks, _overlap
 from npu_paged_ops.ops.rope import rope
 
 
-@adapter(
+@Entry(
+    "atb",
     "_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size, Tensor cos_sin_cache, "
     "bool is_neox_style) -> ()",
     names={"x": "query", "cos": "cos_sin_cache", "sin": "cos_sin_cache"},

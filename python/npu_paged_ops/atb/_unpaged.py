@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.atb import _layouts, _lengths, _masks
 from npu_paged_ops.atb._lengths import Batch
-from npu_paged_ops.atb._table import adapter
 from npu_paged_ops.ops import _checks
 from npu_paged_ops.ops.attention import paged_prefill
 from npu_paged_ops.ops.cache import paged_cache_store
@@ -27,10 +27,11 @@ _RING_NAMES = {
     "context_lens": "seqlen", "num_kv_heads": "kv_head_num", "out": "output",
 }  # fmt: skip
 
-_ring = functools.partial(adapter, module="torch_npu.atb", host_lengths=["seqlen"], names=_RING_NAMES)
+_ring = functools.partial(Entry, "atb", module="torch_npu.atb", host_lengths=["seqlen"], names=_RING_NAMES)
 
 
-@adapter(
+@Entry(
+    "atb",
     "_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len, float scale_value, "
     "int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
     host_lengths=["seq_len"],
