@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -50,6 +51,7 @@ class Entry:
         # In the schema's order. Python matches a keyword fastest when it is interned.
         self.parameters = {sys.intern(x.name): x.default_value for x in parsed.arguments}
         self.written = [] if self.sizes_workspace else [x.name for x in parsed.arguments if x.is_write]
+        self._outputs = itemgetter(*self.written) if self.returns and self.written else lambda given: None
 
     def __call__(self, function: Function) -> Function:
         self._function = function
@@ -61,11 +63,11 @@ class Entry:
         packet = getattr(getattr(torch.ops, self.namespace), self.name, None)
         return getattr(packet, self._suffix or "default", None)
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The dispatcher omits the arguments that are left at their defaults."""
         given = self.parameters.copy()
-        given.update(zip(self.parameters, args, strict=False), **kwargs)
-        return given
+        given.update(zip(self.parameters, args))  # noqa: B905  (the keyword alone takes 0.2 microseconds)
+        return given | kwargs if kwargs else given
 
     def adapter(self, /, *args: Any, **kwargs: Any) -> Any:
         """The function hands our operators views, which may have lost what autograd knew. So that is seen to here."""
@@ -76,8 +78,10 @@ class Entry:
         except (ValueError, TypeError, IndexError) as error:  # our operators' checks know only their own names
             error.args = (re.sub(r"\w+", lambda word: self.names.get(word[0], word[0]), str(error)),)
             raise
-        _autograd.count_writes([given[name] for name in self.written if given[name] is not None])
-        return self._returned(given, result)
+        for name in self.written:
+            if given[name] is not None:
+                _autograd.count_writes((given[name],))
+        return self._outputs(given) if self.written else result
 
     def fake_kernel(self, /, *args: Any, **kwargs: Any) -> Any:
         """For a vendor's overload it checks no shape, because it also traces calls that the vendor will serve."""
@@ -85,9 +89,5 @@ class Entry:
         if args[0].device.type != "npu":  # a compiled graph runs with grad mode off, so the kernel cannot tell
             _autograd.refuse_derivatives(given.items())
         fake = self._function if self.sizes_workspace else self.fake
-        return self._returned(given, None if fake is None else fake(**given))
-
-    def _returned(self, given: dict[str, Any], result: Any) -> Any:
-        if not self.returns or not self.written:
-            return result if self.returns else None
-        return given[self.written[0]] if len(self.written) == 1 else tuple(given[name] for name in self.written)
+        result = None if fake is None else fake(**given)
+        return self._outputs(given) if self.written else result

@@ -22,7 +22,7 @@ def mode(name: str, value: str | None, options: Sequence[str]) -> str:
 
 def dense(x: Tensor) -> Tensor:
     """For inputs other than caches, which are never copied."""
-    return x if x.dim() == 0 or x.stride(-1) == 1 else x.contiguous()
+    return x if x.is_contiguous() or x.stride(-1) == 1 else x.contiguous()
 
 
 def by_head(name: str, x: Tensor, heads_name: str, heads: int) -> Tensor:
@@ -50,14 +50,15 @@ def first_rows(name: str, x: Tensor, count: int, source: str) -> Tensor:
     return x if x.shape[0] == count else x[:count]
 
 
-def refuse_nz(name: str, cache: Tensor, token_shape: Sequence[int] = ()) -> None:
+def refuse_nz(name: str, cache: Tensor, token_shape: tuple[int, ...] = ()) -> None:
     """Only an NPU tensor carries its format. Elsewhere NZ shows in a shape that suits `token_shape`, (Hk, D), as NZ."""
-    nz = cache.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(cache) == _FRACTAL_NZ
-    if not nz and cache.dim() == 4 and len(token_shape) == 2 and cache.shape[2:] != tuple(token_shape):
+    on_npu = not (cache.is_cuda or cache.is_cpu) and cache.device.type == "npu"  # `device.type` is slow
+    nz = on_npu and sys.modules["torch_npu"].get_npu_format(cache) == _FRACTAL_NZ
+    if not nz and len(token_shape) == 2 and len(shape := cache.shape) == 4:
         lanes = 32 if cache.dtype == torch.int8 else 16
-        nz = cache.shape[3] == lanes and cache.shape[1] * lanes == token_shape[0] * token_shape[1]
+        nz = shape[3] == lanes and shape[1] * lanes == token_shape[0] * token_shape[1] and shape[2:] != token_shape
     if nz:
-        hint = _checks.NO_KV_LAYOUT if cache.shape[1::2] == tuple(token_shape) else ""
+        hint = _checks.NO_KV_LAYOUT if cache.shape[1::2] == token_shape else ""
         raise NotImplementedError(f"NZ caches are not supported: {name} must be ND, [N, P, Hk, D]{hint}")
 
 

@@ -24,12 +24,12 @@ def rotary_embedding(
     if width < 2 or width % 2 != 0:
         raise ValueError(f"cos_sin_cache must have as many sines as cosines, got shape {list(cos_sin_cache.shape)}")
     cos, sin = _layouts.dense(cos_sin_cache).chunk(2, dim=1)
-    positions = positions.flatten()
+    positions, tokens = positions.flatten(), positions.numel()
 
     # The key is rotated last, so all that could be wrong with it is judged first.
     _checks.same_device({"query": query, "key": key})
     _checks.same_dtype("key", key, "query", query)
-    query_heads, key_heads = _heads("query", query, len(positions), width), _heads("key", key, len(positions), width)
+    query_heads, key_heads = _heads("query", query, tokens, width), _heads("key", key, tokens, width)
     launches = _joined(query_heads, key_heads)
     if len(launches) > 1:
         for name, x in (("query", query), ("positions", positions), ("cos_sin_cache", cos_sin_cache)):
@@ -43,15 +43,15 @@ def rotary_embedding(
 
 def _heads(name: str, x: Tensor, tokens: int, width: int) -> Tensor:
     """[T, heads, R]: a view where the strides allow one, and otherwise a copy."""
-    if x.dim() not in (2, 3, 4) or x.shape[-1] % width != 0 or (x.dim() == 3 and x.shape[-1] != width):
+    if len(shape := x.shape) not in (2, 3, 4) or shape[-1] % width != 0 or (len(shape) == 3 and shape[-1] != width):
         raise ValueError(
             f"{name} must have shape [T, heads * R], [T, heads, R] or [B, S, heads, R], with the R = {width} of "
             f"cos_sin_cache, got {list(x.shape)}"
         )
     _checks.writable(name, x)
-    token_axes = 2 if x.dim() == 4 else 1
-    _checks.same_size("token count", name, x.shape[:token_axes].numel(), "positions", tokens)
-    return _layouts.dense(x.reshape(tokens, x.shape[token_axes:].numel() // width, width))
+    token_axes = 2 if len(shape) == 4 else 1
+    _checks.same_size("token count", name, shape[:token_axes].numel(), "positions", tokens)
+    return _layouts.dense(x.reshape(tokens, shape[token_axes:].numel() // width, width))
 
 
 def _joined(query: Tensor, key: Tensor) -> tuple[Tensor, ...]:
