@@ -57,11 +57,12 @@ def test_the_readme_computes_causal_attention():
 
 @pytest.mark.ascend
 @SupportedDevices(["Ascend910B"])
-def test_code_on_an_npu(request):
+@pytest.mark.parametrize("page", [ON_AN_NPU, "tests/released/ascend.md"])
+def test_code_on_an_npu(request, page):
     from npu_paged_ops import atb
 
     request.addfinalizer(atb.restore)
-    run(ON_AN_NPU)
+    run(page)
 
 
 def run_as_rank(rank, page, store):

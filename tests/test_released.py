@@ -1,41 +1,42 @@
-"""What the release promised still holds: its examples run, and its API has only grown."""
+"""What the release promised still holds: its examples run, and its API has only grown. Nothing here is ever skipped."""
 
 import json
+import unittest
 
 import pytest
 import torch
 
-from npu_paged_ops import atb
-from npu_paged_ops.testing import SupportedDevices
 from tests.atb.common import assert_succeeded, python
 from tests.released import surface
-from tests.test_docs import blocks, read, run, run_on_ranks
+from tests.test_docs import ROOT, blocks, read, run, run_on_ranks
 
 RELEASED = json.loads(read("tests/released/surface.json"))
+PAGES = sorted(path.stem for path in ROOT.glob("tests/released/*.md"))
 
 
 def missing(released, today):
     return [(owner, name) for owner, names in released.items() for name in names if name not in today.get(owner, ())]
 
 
-@pytest.mark.parametrize("page", ["README", "atb", "development", "migrating"])
+def test_no_example_is_lost():
+    counts = {page: len(blocks(f"tests/released/{page}.md")) for page in PAGES}
+    assert counts == {"README": 1, "ascend": 1, "atb": 1, "development": 1, "distributed": 2, "migrating": 3}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("ascend", "distributed")])
 def test_examples(page):
-    run(f"tests/released/{page}.md")
+    try:
+        run(f"tests/released/{page}.md")
+    except unittest.SkipTest as skip:  # one of them is under `SupportedDevices`
+        pytest.fail(f"an example skipped itself: {skip}")
 
 
 def test_examples_on_two_ranks(tmp_path):
     run_on_ranks("tests/released/distributed.md", tmp_path)
 
 
-@pytest.mark.ascend
-@SupportedDevices(["Ascend910B"])
-def test_examples_on_an_npu(request):
-    request.addfinalizer(atb.restore)
-    run("tests/released/ascend.md")
-
-
 def test_examples_for_an_npu_under_the_launcher(tmp_path):
-    """So that they run on every machine."""
+    """So that they run on every machine. test_docs.py runs them on an NPU too."""
     script = tmp_path / "examples.py"
     script.write_text("".join(blocks("tests/released/ascend.md")))
     assert_succeeded(python("-m", "npu_paged_ops", "run", "--device", "cpu", script))
