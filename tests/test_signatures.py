@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import npu_paged_ops
+from npu_paged_ops.ops import _operator, _signatures
 from npu_paged_ops.ops._operator import Operator, forget_signatures
 from tests import oracle
 from tests.backend import only
@@ -113,3 +114,17 @@ def test_no_tensor_is_kept(backend, operator):
     del case
     gc.collect()
     assert not [name for name, storage in storages.items() if storage() is not None]
+
+
+def test_pytorchs_private_guards_still_tell_tensors_apart():
+    x, y = torch.zeros(4, 4), torch.zeros(3)
+    matches = _signatures._guard((x, y))
+    assert matches(x.clone(), y.clone())
+    for other in x[:3], x.T, x[None], x.half(), x.to("meta"):
+        assert not matches(other, y)
+
+
+def test_the_dict_behind_os_environ_still_follows_it(monkeypatch):
+    assert _operator._CHECK not in _operator._ENVIRONMENT
+    monkeypatch.setenv("NPU_PAGED_OPS_CHECK", "1")
+    assert _operator._CHECK in _operator._ENVIRONMENT

@@ -138,7 +138,7 @@ def _guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool]:
 
 class Signatures:
     """A model's layers repeat a signature, so the latest are tried first. PyTorch's own guards compare one in C++, at
-    a fifth of the cost of reading every shape, stride, dtype and device from Python."""
+    a quarter of the cost of reading every shape, stride, dtype and device from Python."""
 
     def __init__(self, schema: Schema, prepare: Callable[[Any, tuple[Any, ...]], Family]) -> None:
         self._names, self._count, self._optional, self._parse, self._axes = schema

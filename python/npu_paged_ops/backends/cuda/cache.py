@@ -10,7 +10,7 @@ from npu_paged_ops.ops.cache import LoadCall, StoreCall
 from npu_paged_ops.ops.rope import RopeAndStoreCall
 
 from . import settings
-from .common import at, at2, at3, begin, clamp, split_rows
+from .common import Numbers, Pointers, Strides, at, at2, at3, begin, clamp, split_rows
 from .runtime.gpu import Gpu
 from .runtime.plan import Int64, Kernel, Plan, Work, plan
 from .settings import cdiv
@@ -88,7 +88,7 @@ def store_floats(call: StoreCall | RopeAndStoreCall) -> dict[str, float]:
 
 
 @triton.jit
-def _sequence_rows(t: tl.tuple, s: tl.tuple, n: tl.tuple, seq: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _sequence_rows(t: Pointers, s: Strides, n: Numbers, seq: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """A sequence's row count, and with `cumsum` its first row. Offsets outside the output leave it no rows."""
     entry = tl.load(at(t.context_lens, s.context_lens, seq), seq < n.batch, 0)
     if C.cumsum:
@@ -103,7 +103,7 @@ def _sequence_rows(t: tl.tuple, s: tl.tuple, n: tl.tuple, seq: tl.tensor, C: tl.
 
 
 @triton.jit
-def _skip_sequences(t: tl.tuple, s: tl.tuple, n: tl.tuple, row: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _skip_sequences(t: Pointers, s: Strides, n: Numbers, row: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """How many sequences, in whole steps, end before `row`, and their rows. A sum costs far less than a prefix sum."""
     seqs, rows = tl.cast(0, tl.int32), row * 0
     if not C.cumsum:
@@ -144,7 +144,7 @@ def put(target: tl.tensor, x: tl.tensor, mask: tl.tensor, scale: tl.tensor, SCAL
 
 
 @triton.jit
-def _load(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+def _load(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     """A program fills `n.chunk` rows of the outputs, from whichever sequences have a part in them."""
     begin(C)
     low = tl.program_id(0).to(tl.int64) * n.chunk
@@ -175,7 +175,7 @@ def _load(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
 
 @triton.jit
 def _load_sequence(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, seq: tl.tensor, start: tl.tensor, low: tl.tensor, high: tl.tensor,
+    t: Pointers, s: Strides, n: Numbers, seq: tl.tensor, start: tl.tensor, low: tl.tensor, high: tl.tensor,
     C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills rows low..high-1 from the sequence whose first row is `start`. A token that it lacks is written as 0."""
@@ -209,7 +209,7 @@ class Slots(NamedTuple):
 
 
 @triton.jit
-def find_slots(t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, C: tl.constexpr) -> Slots:
+def find_slots(t: Pointers, s: Strides, n: Numbers, tile: tl.tensor, C: tl.constexpr) -> Slots:
     rows = tile * C.rows + tl.arange(0, C.rows)
     token, head = split_rows(rows, C.kv_heads)
     exists = rows < n.rows
@@ -224,21 +224,21 @@ def row_scales(scale: tl.tensor, strides: tl.tuple, number: tl.tensor, head: tl.
 
 
 @triton.jit
-def read_values(t: tl.tuple, s: tl.tuple, to: Slots, C: tl.constexpr) -> tl.tuple:
+def read_values(t: Pointers, s: Strides, to: Slots, C: tl.constexpr) -> tl.tuple:
     """Does not wait for the slots: rows are read whether or not they will be stored."""
     return _read_rows(at2(t.value, s.value, to.token, to.head), to.exists, C.v)
 
 
 @triton.jit
 def write_values(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, to: Slots, v: tl.tuple, valid: tl.tensor, C: tl.constexpr
+    t: Pointers, s: Strides, n: Numbers, to: Slots, v: tl.tuple, valid: tl.tensor, C: tl.constexpr
 ) -> None:
     target = at3(t.value_cache, s.value_cache, to.block, to.page_row, to.head)
     _write_rows(target, v, valid, row_scales(t.v_scale, s.v_scale, n.v_scale, to.head), C.v)
 
 
 @triton.jit
-def _store(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+def _store(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     begin(C)
     to = find_slots(t, s, n, tl.program_id(0), C)
     k = _read_rows(at2(t.key, s.key, to.token, to.head), to.exists, C.k)

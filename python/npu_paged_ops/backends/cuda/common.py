@@ -1,17 +1,25 @@
-"""Small pieces that every kernel uses. `runtime.plan` explains the arguments t, s, n and C."""
+"""Small pieces that every kernel uses. Each is `kernel(t, s, n, C, *tensor_maps)`, where C is a frozen dataclass of
+compile-time constants, and the others are records of the types below."""
 
 import math
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+Pointers: TypeAlias = (
+    tl.tuple
+)  # t: under the names of the call's fields, and `scratch`. None for a tensor that it lacks
+Strides: TypeAlias = tl.tuple  # s: by the same names, in elements; 0 for an axis of size 1, so that it broadcasts
+Numbers: TypeAlias = tl.tuple  # n: a plan's integers and floats, by name
 
 LOG2E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def begin(C: tl.constexpr) -> None:
-    """Waits for the kernels before this one, then lets the next be launched. No memory is touched before this."""
+    """PDL: waits for the kernels before this one, then lets the next be launched. No memory is touched before."""
     if C.dependent_launch:
         gdc_wait()
         gdc_launch_dependents()

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from npu_paged_ops.ops.merge import MergeCall
 
-from .common import at2, begin, exp, finite, split_rows
+from .common import Numbers, Pointers, Strides, at2, begin, exp, finite, split_rows
 from .runtime.gpu import Gpu
 from .runtime.plan import Kernel, Plan, Work, plan
 from .settings import cdiv, row_tile
@@ -41,7 +41,7 @@ def _weighted(part: tl.tensor, mask: tl.tensor, lse: tl.tensor, weight: tl.tenso
 
 
 @triton.jit
-def _merge(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+def _merge(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     begin(C)
     rows = tl.program_id(0) * C.rows + tl.arange(0, C.rows)
     token, head = split_rows(rows, C.heads)

@@ -20,7 +20,7 @@ from .cache import (
     store_integers,
     write_values,
 )
-from .common import at, at2, at3, begin, split_rows
+from .common import Numbers, Pointers, Strides, at, at2, at3, begin, split_rows
 from .runtime.gpu import Gpu
 from .runtime.plan import Kernel, Plan, Work, plan
 from .settings import cdiv, power_of_2_above
@@ -80,7 +80,7 @@ def rope_and_store(call: RopeAndStoreCall, gpu: Gpu) -> Plan:
 
 
 @triton.jit
-def _positions(t: tl.tuple, s: tl.tuple, n: tl.tuple, token: tl.tensor, exists: tl.tensor) -> tl.tuple:
+def _positions(t: Pointers, s: Strides, n: Numbers, token: tl.tensor, exists: tl.tensor) -> tl.tuple:
     """Each row's position, and whether the tables have it."""
     position = tl.load(at(t.positions, s.positions, token), exists, 0)
     return position, exists & (position >= 0) & (position < n.positions.to(position.dtype))
@@ -88,7 +88,7 @@ def _positions(t: tl.tuple, s: tl.tuple, n: tl.tuple, token: tl.tensor, exists: 
 
 @triton.jit
 def _rotate(
-    t: tl.tuple, s: tl.tuple, source: tl.tensor, target: tl.tensor, position: tl.tensor, exists: tl.tensor,
+    t: Pointers, s: Strides, source: tl.tensor, target: tl.tensor, position: tl.tensor, exists: tl.tensor,
     valid: tl.tensor, scale: tl.tensor, SCALED: tl.constexpr, PASS_THROUGH: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Reads the rows that exist, without waiting for their positions, and writes the valid ones.
@@ -123,7 +123,7 @@ def _rotate(
 
 @triton.jit
 def _rotate_tile(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, x: tl.tensor, x_strides: tl.tuple, out: tl.tensor,
+    t: Pointers, s: Strides, n: Numbers, tile: tl.tensor, x: tl.tensor, x_strides: tl.tuple, out: tl.tensor,
     out_strides: tl.tuple, PASS_THROUGH: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tile * C.rows + tl.arange(0, C.rows)
@@ -135,13 +135,13 @@ def _rotate_tile(
 
 
 @triton.jit
-def _rope(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+def _rope(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     begin(C)
     _rotate_tile(t, s, n, tl.program_id(0), t.x, s.x, t.out, s.out, True, C)
 
 
 @triton.jit
-def _rope_and_store(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+def _rope_and_store(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     """The first `n.key_tiles` programs take K and V, and the others the queries."""
     begin(C)
     if tl.program_id(0) < n.key_tiles:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,7 +10,7 @@ import triton.language as tl
 from npu_paged_ops.ops._limits import MAX_SIZE
 from npu_paged_ops.ops.attention import AttentionProblem
 
-from ..common import at, clamp
+from ..common import Pointers, Strides, at, clamp
 from ..runtime.gpu import Gpu
 from ..runtime.plan import Kernel, Plan, Work, plan
 from ..settings import power_of_2_above
@@ -18,6 +19,29 @@ DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "out")
 LEAST_FACTOR = 2.0**-41  # of the scores, for a kernel that needs a positive one. It is below any two moderate floats'
 
 Schedule = tuple[list[Kernel], Callable[[dict[str, int]], Work]]  # the function takes `_integers`
+
+
+class Numbers(NamedTuple):
+    """What attention kernels read in `n`. A plan gives its kernels only those that they use."""
+
+    batch: tl.tensor
+    tokens: tl.tensor
+    capacity: tl.tensor  # the longest context that the tables and the bias hold
+    last_key_block: tl.tensor
+    last_value_block: tl.tensor
+    window: tl.tensor
+    score_factor: tl.tensor
+    value_factor: tl.tensor
+    softcap: tl.tensor
+    pieces: tl.tensor  # that the scratch holds
+    lanes: tl.tensor  # programs that divide the channels of a join
+    shares: tl.tensor  # stream-K's programs for a KV head
+    tiles: tl.tensor  # split-KV's, for a KV head
+    splits: tl.tensor  # the most pieces that it aims to cut a tile into
+    most_pieces: tl.tensor  # and that it can
+    workers: tl.tensor  # its programs for a tile
+    sms: tl.tensor
+    most_items: tl.tensor  # in Hopper's work list
 
 
 @dataclass(frozen=True)
@@ -77,6 +101,6 @@ def _floats(call: AttentionProblem) -> dict[str, float]:
 
 
 @triton.jit
-def context_length(t: tl.tuple, s: tl.tuple, n: tl.tuple, seq: tl.tensor) -> tl.tensor:
+def context_length(t: Pointers, s: Strides, n: Numbers, seq: tl.tensor) -> tl.tensor:
     """Clamped to what a row of the block table holds; 0 past the batch."""
     return clamp(tl.load(at(t.context_lens, s.context_lens, seq), seq < n.batch, 0), n.capacity)

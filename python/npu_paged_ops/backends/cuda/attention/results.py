@@ -9,8 +9,9 @@ import math
 import triton
 import triton.language as tl
 
-from ..common import at, exp, finite
+from ..common import Pointers, Strides, at, exp, finite
 from ..runtime.gpu import Gpu
+from .problem import Numbers
 
 JOIN_REGISTERS = 128  # a thread; so that an SM holds 16 warps of a join, or 4 beside two programs of a decode
 
@@ -21,9 +22,7 @@ def join_lanes(rows: int, dv: int, gpu: Gpu) -> int:
 
 
 @triton.jit
-def head_options(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, head: tl.tensor, exists: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
+def head_options(t: Pointers, s: Strides, n: Numbers, head: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The result's factor and, if there are sinks, the head's. Loaded early, they add no wait to a short kernel."""
     factor = tl.cast(n.value_factor, tl.float32)
     if t.v_scale is not None:
@@ -49,29 +48,29 @@ def normalise(options: tl.tuple, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def peaks(t: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def peaks(t: Pointers, n: Numbers, C: tl.constexpr) -> tl.tensor:
     return t.scratch + n.pieces.to(tl.int64) * C.dv
 
 
 @triton.jit
-def notes(t: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def notes(t: Pointers, n: Numbers, C: tl.constexpr) -> tl.tensor:
     return (peaks(t, n, C) + n.pieces + n.pieces).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
-def read_sums(t: tl.tuple, n: tl.tuple, pieces: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def read_sums(t: Pointers, n: Numbers, pieces: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The pieces' peaks and totals."""
     return tl.load(peaks(t, n, C) + pieces, exists, -math.inf), tl.load(peaks(t, n, C) + n.pieces + pieces, exists, 0.0)
 
 
 @triton.jit
-def read_accs(t: tl.tuple, pieces: tl.tensor, exists: tl.tensor, channels: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def read_accs(t: Pointers, pieces: tl.tensor, exists: tl.tensor, channels: tl.tensor, C: tl.constexpr) -> tl.tensor:
     return tl.load(t.scratch + pieces.to(tl.int64) * C.dv + channels, exists & (channels < C.dv), 0.0)
 
 
 @triton.jit
 def join_pieces(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: tl.tuple, count: tl.tensor, JOIN: tl.constexpr, C: tl.constexpr
+    t: Pointers, s: Strides, n: Numbers, rows: tl.tuple, count: tl.tensor, JOIN: tl.constexpr, C: tl.constexpr
 ) -> None:
     """Has JOIN write `rows`, as it describes them, from `count` pieces each. `n.lanes` programs divide the channels.
 

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from .problem import Numbers
+
 
 @triton.jit
-def visible(n: tl.tuple, position: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def visible(n: Numbers, position: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The query at `position` sees those of `length` keys with lo <= j < hi.
 
     Neither bound falls as the position grows. Either may be negative, but while position < length, hi <= length.
@@ -18,6 +20,6 @@ def visible(n: tl.tuple, position: tl.tensor, length: tl.tensor, C: tl.constexpr
 
 
 @triton.jit
-def oldest_key(n: tl.tuple, position: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def oldest_key(n: Numbers, position: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The first that the queries from `position` on see."""
     return tl.maximum(visible(n, position, length, C)[0], 0)

@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import os
 import re
 import threading
 import types
@@ -27,7 +28,7 @@ from .gpu import Gpu
 RELEASE = ".".join(triton.__version__.split(".")[:2])
 # Those that have run on a GPU, as Gluon kernels, rewritten PTX and `parameters` must before they are used.
 RELEASES = ("3.6", "3.7", "3.8", "3.9")
-
+_L2_HINTS = os.environ.get("NPU_PAGED_OPS_L2_HINTS") != "0"
 _HASHING = threading.Lock()
 
 
@@ -158,7 +159,7 @@ def _compile(
     options |= {"num_stages": 1, "enable_fp_fusion": True}
     target = GPUTarget("cuda", gpu.capability, 32)
     compiled = triton.compile(_source(kernel, signature), target, options)
-    if signature.streaming_flag is not None and gpu.capability == 90 and RELEASE in RELEASES:
+    if signature.streaming_flag is not None and gpu.capability == 90 and RELEASE in RELEASES and _L2_HINTS:
         _add_eviction_hints(compiled, signature.streaming_flag, target, options)
     return compiled
 

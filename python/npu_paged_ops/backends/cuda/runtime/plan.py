@@ -1,12 +1,5 @@
-"""The kernels that serve a call. Every kernel is `kernel(t, s, n, C, *tensor_maps)`:
-
-    t   pointers, by tensor name; None for a tensor that the call lacks
-    s   each tensor's strides in elements, by the same names; 0 for an axis of size 1, so that it broadcasts
-    n   numbers, by name: float32, int32 or `Int64`
-    C   a frozen dataclass of compile-time constants
-
-A kernel is specialised only on dtypes, C, the strides of caches and the alignment of data rows.
-"""
+"""The kernels that serve a call. One is specialised only on dtypes, its constants, the strides of caches and the
+alignment of data rows."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence

@@ -9,14 +9,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...common import at2, exp, finite, split_rows
+from ...common import Pointers, Strides, at2, exp, finite, split_rows
+from ..problem import Numbers
 from ..results import head_options, join_pieces, normalise, notes, read_accs, read_sums
-from .work_list import GROUP, JOIN, JOIN_ROWS, JOINED, JOINS
+from .work_list import JOIN, JOIN_ROWS, JOINED, JOINS, MOST_JOINS
 
 
 @gluon.jit
 def _join_rows(
-    t: gl.tuple, s: gl.tuple, n: gl.tuple, rows: gl.tuple, count: gl.tensor, DEPTH: gl.constexpr, WIDTH: gl.constexpr,
+    t: Pointers, s: Strides, n: Numbers, rows: gl.tuple, count: gl.tensor, DEPTH: gl.constexpr, WIDTH: gl.constexpr,
     C: gl.constexpr,
 ) -> None:  # fmt: skip
     q_start, first, row, stop_row = rows  # a sequence's first token and piece, and a range of its (token, head) pairs
@@ -48,13 +49,14 @@ def _join_rows(
 
 
 @gluon.jit
-def join_work(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr) -> None:
+def join_work(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr) -> None:
     gdc_launch_dependents()
     gdc_wait()
     header = notes(t, n, C)
-    joins = gl.arange(0, GROUP, gl.BlockedLayout([GROUP // 32], [32], [JOIN_ROWS], [0]))  # whole in every warp
+    in_every_warp: gl.constexpr = gl.BlockedLayout([MOST_JOINS // 32], [32], [JOIN_ROWS], [0])
+    joins = gl.arange(0, MOST_JOINS, in_every_warp)
     batches, stops = gl.load(header + JOINED), gl.load(header + JOINS + joins * JOIN)
-    last = gl.min(gl.where(stops == batches, joins, GROUP), 0)  # the joins after this one were never written
+    last = gl.min(gl.where(stops == batches, joins, MOST_JOINS), 0)  # the joins after this one were never written
     for batch in range(gl.program_id(0) // n.lanes, batches, gl.num_programs(0) // n.lanes):
         join = header + JOINS + gl.sum(((joins < last) & (stops <= batch)).to(gl.int32), 0) * JOIN
         stop_batch, q_start, first_piece = gl.load(join), gl.load(join + 1), gl.load(join + 2)

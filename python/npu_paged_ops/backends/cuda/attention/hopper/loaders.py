@@ -9,8 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ...common import at2, clamp
+from ...common import Pointers, Strides, at2, clamp
 from ...runtime.gluon import box_load, gather_load, reinterpret
+from ..problem import Numbers
 from ..visibility import oldest_key
 from .rings import PLAIN, WARP, Ring, publish, rolled, row_width, signal, swizzled, wait_empty, wait_full
 from .softmax import mma_layout
@@ -19,11 +20,11 @@ from .tiles import ROWS, Tile, Tiles, ask_for_next, row_pointers, take_tile, til
 
 @gluon.jit
 def _find_pages(
-    table: gl.tensor, strides: gl.tuple, n: gl.tuple, tile: Tile, block: gl.tensor, C: gl.constexpr
+    table: gl.tensor, strides: gl.tuple, n: Numbers, tile: Tile, kv_tile: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
-    """Lane i gets the page of the block's box i, or -1."""
+    """Lane i gets the page of the KV tile's box i, or -1."""
     lane = gl.arange(0, 32, WARP)
-    key = block * C.keys + lane * C.box
+    key = kv_tile * C.keys + lane * C.box
     owned = (lane < C.keys // C.box) & (key.to(gl.uint32) < tile.kv_len.to(gl.uint32))
     if C.windowed:
         owned &= key + C.box > oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C)
@@ -58,15 +59,15 @@ def _zero_rows(target: gl.shared_memory_descriptor, start: gl.tensor, stop: gl.t
 
 @gluon.jit
 def _fill(
-    ring: Ring, item: gl.tensor, cache: gl.tensor, PLACE: gl.constexpr, beside: gl.tuple, pages: gl.tensor, n: gl.tuple,
-    tile: Tile, block: gl.tensor, landed: gl.tuple, cleaned: gl.tensor, C: gl.constexpr,
+    ring: Ring, item: gl.tensor, cache: gl.tensor, PLACE: gl.constexpr, beside: gl.tuple, pages: gl.tensor, n: Numbers,
+    tile: Tile, kv_tile: gl.tensor, landed: gl.tuple, cleaned: gl.tensor, C: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Fills the ring's slot with the block's PLACE-th run of channels. Returns the new count of `cleaned` ones."""
+    """Fills the ring's slot with the KV tile's PLACE-th run of channels. Returns the new count of `cleaned` ones."""
     slot = wait_empty(ring, item)
     target, arrived = ring.data.index(slot), ring.full.index(slot)
     if landed is not None:
-        head = clamp(oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C) - block * C.keys, gl.to_tensor(C.keys))
-        tail = clamp(tile.kv_len - block * C.keys, gl.to_tensor(C.keys))
+        head = clamp(oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C) - kv_tile * C.keys, gl.to_tensor(C.keys))
+        tail = clamp(tile.kv_len - kv_tile * C.keys, gl.to_tensor(C.keys))
         dirty = (head | tail) & (C.box - 1) != 0
         if dirty:
             arrived = landed[PLACE].index(0)
@@ -75,7 +76,7 @@ def _fill(
     mbarrier.expect(arrived, C.keys * CHANNELS * target.dtype.primitive_bitwidth // 8)
     for i in range(rolled(C.keys // C.box)):
         page = gl.sum(gl.where(gl.arange(0, 32, WARP) == i, pages, 0), 0)
-        corner = page, ((block * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32), tile.kv_head
+        corner = page, ((kv_tile * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32), tile.kv_head
         _copy_box(cache, corner, PLACE * target.shape[1], arrived, target, i, C)
         if beside is not None:
             _copy_box(beside[0], corner, 0, arrived, beside[1].index(slot), i, C)
@@ -94,28 +95,28 @@ def _fill(
 
 @gluon.jit
 def stream_pages(
-    table: gl.tensor, strides: gl.tuple, n: gl.tuple, tiles: Tiles, cache: gl.tensor, rings: gl.tuple,
+    table: gl.tensor, strides: gl.tuple, n: Numbers, tiles: Tiles, cache: gl.tensor, rings: gl.tuple,
     landed: gl.tuple, beside: gl.tuple, LEADS: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """A role of one warp, whose `rings` divide the cache's channels. The one that LEADS asks for the next tile.
 
-    Values need `landed`: for each ring, barriers on which the loader waits for a block that it must clean.
+    Values need `landed`: for each ring, barriers on which the loader waits for a KV tile that it must clean.
     `beside` is None, or a second (cache, buffers) that fills with the first ring.
     """
     tile, index, item, cleaned = take_tile(tiles, 0), 0, 0, gl.to_tensor(0)
-    while tile.blocks > 0:
-        upcoming = _find_pages(table, strides, n, tile, tile.last_block, C)
-        for step in range(tile.blocks):
+    while tile.steps > 0:
+        upcoming = _find_pages(table, strides, n, tile, tile.last_kv_tile, C)
+        for step in range(tile.steps):
             if LEADS:
                 ask_for_next(tiles, tile, step)
-            block, before = tile.last_block - step, cleaned
-            pages, upcoming = upcoming, _find_pages(table, strides, n, tile, block - 1, C)
+            kv_tile, before = tile.last_kv_tile - step, cleaned
+            pages, upcoming = upcoming, _find_pages(table, strides, n, tile, kv_tile - 1, C)
             for i in gl.static_range(len(rings)):
-                # One wide block in flight an SM saturates memory. With more, some SMs run ahead and others finish late.
+                # One such wide tile in flight an SM saturates memory. With more, some SMs run ahead and others lag.
                 if len(rings) > 1:
                     wait_full(rings[i], item - 1, step > 0)
                 cleaned = _fill(
-                    rings[i], item, cache, i, None if i else beside, pages, n, tile, block, landed, before, C
+                    rings[i], item, cache, i, None if i else beside, pages, n, tile, kv_tile, landed, before, C
                 )
             item += 1
         index += 1
@@ -123,14 +124,14 @@ def stream_pages(
 
 
 @gluon.jit
-def stream_queries(t: gl.tuple, s: gl.tuple, tiles: Tiles, ring: Ring, C: gl.constexpr) -> None:
+def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.constexpr) -> None:
     """A role of one warp. It gathers with cp.async, so that any group size packs densely."""
     WIDTH: gl.constexpr = row_width(ring.data.dtype)
     layout: gl.constexpr = gl.BlockedLayout([1, WIDTH // 8], [8, 4], [1, 1], [1, 0])
     rows = gl.arange(0, 8, gl.SliceLayout(1, layout))
     channels = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
     tile, index = take_tile(tiles, 0), 0
-    while tile.blocks > 0:
+    while tile.steps > 0:
         for consumer in range(rolled(C.consumers)):
             slot = wait_empty(ring, index * C.consumers + consumer)
             q = ring.data.index(slot)
@@ -146,7 +147,7 @@ def stream_queries(t: gl.tuple, s: gl.tuple, tiles: Tiles, ring: Ring, C: gl.con
 
 @gluon.jit
 def load_mla_queries(
-    t: gl.tuple, s: gl.tuple, tile: Tile, right: gl.shared_memory_descriptor, rope: gl.shared_memory_descriptor,
+    t: Pointers, s: Strides, tile: Tile, right: gl.shared_memory_descriptor, rope: gl.shared_memory_descriptor,
     C: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """Fills `right` and `rope`, and returns the left half as a wgmma operand."""

@@ -1,13 +1,13 @@
 """Paged MLA, for a latent of 512 and a rope part of 64. One persistent program an SM takes tiles of 64 rows:
 
     schedule      1 warp        claims the next tile
-    stream_pages  1 warp        streams blocks of 64 tokens
+    stream_pages  1 warp        streams KV tiles of 64 tokens by TMA
     _score        4 warps       Q K^T and the softmax
     _accumulate   4 warps each  P V for the left or the right half of the latent's channels
 
 Each half has its own ring. The right half is scored last and accumulated at once, so two slots do. The left half has
-three: its P V is held back to run during the next block's softmax. Shared memory has room for that because the left
-half of the queries lives in registers, and because P is written over the block's rope part, which is spent by then.
+three: its P V is held back to run during the next KV tile's softmax. Shared memory has room for that because the left
+half of the queries lives in registers, and because P is written over the KV tile's rope part, which is spent by then.
 """
 
 from typing import NamedTuple
@@ -16,8 +16,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ...common import begin
+from ...common import Pointers, Strides, begin
 from ...runtime.gluon import barrier
+from ..problem import Numbers
 from . import softmax
 from .loaders import load_mla_queries, stream_pages
 from .results import finish_rows, write_output, write_piece
@@ -41,7 +42,7 @@ from .scheduler import schedule
 from .softmax import mma_layout
 from .tiles import ROWS, Tiles, hold_tile, let_go, new_tiles, reread_tile
 
-_HALF, _ROPE = gl.constexpr(256), gl.constexpr(64)  # _ROPE is also ROWS and C.keys, so P fits a block's rope part
+_HALF, _ROPE = gl.constexpr(256), gl.constexpr(64)  # _ROPE is also ROWS and C.keys, so P fits a KV tile's rope part
 _LEFT_SLOTS, _RIGHT_SLOTS = gl.constexpr(3), gl.constexpr(2)
 
 
@@ -51,9 +52,9 @@ class _Rings(NamedTuple):
     right: Ring
     # Beside each slot of the left ring:
     ropes: gl.shared_memory_descriptor  # the rope part, and then P
-    decays: gl.shared_memory_descriptor  # for each row: the accumulator's factor before this block
+    decays: gl.shared_memory_descriptor  # for each row: the accumulator's factor before this KV tile
     norms: gl.shared_memory_descriptor  # and after it, if it is the last
-    left_ready: gl.shared_memory_descriptor  # barriers: `_score` has handed the block to that half's `_accumulate`
+    left_ready: gl.shared_memory_descriptor  # barriers: `_score` has handed the KV tile to that half's `_accumulate`
     right_ready: gl.shared_memory_descriptor
 
 
@@ -64,18 +65,18 @@ def _add_scores(scores: gl.tensor, q: gl.tensor, keys: gl.shared_memory_descript
 
 @gluon.jit
 def _score(
-    t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, q_right: gl.shared_memory_descriptor,
+    t: Pointers, s: Strides, n: Numbers, rings: _Rings, q_right: gl.shared_memory_descriptor,
     q_rope: gl.shared_memory_descriptor, C: gl.constexpr,
 ) -> None:  # fmt: skip
     zeros = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     tile, index, item = hold_tile(rings.tiles, 0), 0, 0
-    while tile.blocks > 0:
+    while tile.steps > 0:
         q_left = load_mla_queries(t, s, tile, q_right.index(0), q_rope.index(0), C)
         sums = softmax.no_sums(zeros, n, C)
         masked_steps, item = softmax.clear_steps(n, tile, 0, C)[0], uniform(item)
         slot = item * 0
 
-        for step in range(tile.blocks):
+        for step in range(tile.steps):
             zero = item >> 31  # not visibly constant: hoisted from the loop, the queries' 20 descriptors would spill
             previous = slot
             signal(rings.right_ready, previous, step > 0)
@@ -88,7 +89,7 @@ def _score(
             scores = _add_scores(scores, q_rope.index(zero), rings.ropes.index(slot), True)
             scores = hopper.warpgroup_mma_wait(0, [scores])
             if step < masked_steps:
-                scores = softmax.mask(scores, n, reread_tile(rings.tiles, index), 0, tile.last_block - step, C)
+                scores = softmax.mask(scores, n, reread_tile(rings.tiles, index), 0, tile.last_kv_tile - step, C)
             scores, sums, decay, _ = softmax.follow(scores, sums, n, C)
             p, sums = softmax.weigh(scores, sums, 0, C.keys, n, C)
             barrier()  # every warp is done with the rope part
@@ -107,7 +108,7 @@ def _score(
 
 
 @gluon.jit
-def _release_block(rings: _Rings, item: gl.tensor, pred: gl.tensor, RIGHT: gl.constexpr) -> None:
+def _release(rings: _Rings, item: gl.tensor, pred: gl.tensor, RIGHT: gl.constexpr) -> None:
     """Both halves read P, so both release the left ring."""
     release(rings.left, slot_of(rings.left.full, item), pred)
     if RIGHT:
@@ -115,16 +116,16 @@ def _release_block(rings: _Rings, item: gl.tensor, pred: gl.tensor, RIGHT: gl.co
 
 
 @gluon.jit
-def _accumulate(t: gl.tuple, s: gl.tuple, rings: _Rings, RIGHT: gl.constexpr, C: gl.constexpr) -> None:
+def _accumulate(t: Pointers, s: Strides, rings: _Rings, RIGHT: gl.constexpr, C: gl.constexpr) -> None:
     layout: gl.constexpr = mma_layout(_HALF // 2)  # ptxas refuses a wider wgmma in a program of 16 warps
     per_row: gl.constexpr = gl.SliceLayout(1, layout)
     ring = rings.right if RIGHT else rings.left
     ready = rings.right_ready if RIGHT else rings.left_ready
-    blocks, index, item = hold_tile(rings.tiles, 0).blocks, 0, 0
-    while blocks > 0:
+    steps, index, item = hold_tile(rings.tiles, 0).steps, 0, 0
+    while steps > 0:
         item = uniform(item)
         acc = gl.zeros([ROWS, _HALF], gl.float32, layout)
-        for step in range(blocks):
+        for step in range(steps):
             slot = wait(ready, item, 0, True)
             decay = rings.decays.index(slot).load(per_row)
             if any_in_warp(decay != 1):
@@ -133,14 +134,14 @@ def _accumulate(t: gl.tuple, s: gl.tuple, rings: _Rings, RIGHT: gl.constexpr, C:
             acc = hopper.warpgroup_mma_wait(
                 0, [hopper.warpgroup_mma(rings.ropes.index(slot), values, acc, is_async=True)]
             )
-            _release_block(rings, item, step < blocks - 1, RIGHT)
+            _release(rings, item, step < steps - 1, RIGHT)
             item += 1
 
         tile = reread_tile(rings.tiles, index)
         acc *= rings.norms.index(slot_of(ready, item - 1)).load(per_row)[:, None]
         if tile.splits > 1:
             write_piece(t, tile, 0, RIGHT * _HALF, acc, C)
-        else:  # by way of the last block's spent slot, so that each warp writes whole rows
+        else:  # by way of the last KV tile's spent slot, so that each warp writes whole rows
             staging = ring.data.index(slot_of(ring.full, item - 1))
             barrier()
             staging.store(acc.to(staging.dtype))
@@ -149,14 +150,14 @@ def _accumulate(t: gl.tuple, s: gl.tuple, rings: _Rings, RIGHT: gl.constexpr, C:
                 t, s, tile, 0, RIGHT * _HALF, staging.load(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])), C
             )
         publish()
-        _release_block(rings, item - 1, True, RIGHT)
+        _release(rings, item - 1, True, RIGHT)
         let_go(rings.tiles, index)
         index += 1
-        blocks = hold_tile(rings.tiles, index).blocks
+        steps = hold_tile(rings.tiles, index).steps
 
 
 @gluon.jit
-def mla(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, latents: gl.tensor, ropes: gl.tensor) -> None:
+def mla(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, latents: gl.tensor, ropes: gl.tensor) -> None:
     declare_vote()
     dtype: gl.constexpr = latents.dtype
     rings = _Rings(

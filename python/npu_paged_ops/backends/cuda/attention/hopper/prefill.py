@@ -3,9 +3,9 @@
     schedule        1 warp        claims the next tile
     stream_queries  1 warp        loads Q
     stream_pages    1 warp each   loads K or V
-    _attend         4 warps each  two or three consumers of 64 rows, which take turns on the tensor cores
+    _attend         4 warps each  two or three consumers of 64 rows, which take turns on the tensor cores (ping-pong)
 
-A consumer's step issues this block's Q K^T and the previous block's P V, then runs the softmax while they and the
+A consumer's step issues this KV tile's Q K^T and the previous KV tile's P V, then runs the softmax while they and the
 other consumers' products execute. The steps run on across tiles, so the pipeline fills and drains once a launch.
 """
 
@@ -15,7 +15,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ...common import begin
+from ...common import Pointers, Strides, begin
+from ..problem import Numbers
 from . import operand, softmax
 from .loaders import stream_pages, stream_queries
 from .results import finish_rows, write_output, write_piece
@@ -70,7 +71,7 @@ def _multiply(
 
 @gluon.jit
 def _weigh(
-    n: gl.tuple, rings: _Rings, scores: gl.tensor, sums: Sums, pending: gl.tensor, v_slot: gl.tensor, item: gl.tensor,
+    n: Numbers, rings: _Rings, scores: gl.tensor, sums: Sums, pending: gl.tensor, v_slot: gl.tensor, item: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """The second half of a step. Returns the packed weights, the accumulator after P V, and the sums."""
@@ -86,7 +87,7 @@ def _weigh(
 
 @gluon.jit
 def _steps(
-    n: gl.tuple, rings: _Rings, tile: Tile, q_slot: gl.tensor, state: gl.tuple, item: gl.tensor,
+    n: Numbers, rings: _Rings, tile: Tile, q_slot: gl.tensor, state: gl.tuple, item: gl.tensor,
     start: gl.tensor, stop: gl.tensor, MASKED: gl.constexpr, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     p, acc, sums = state
@@ -96,7 +97,7 @@ def _steps(
         scores, pending, v_slot = _multiply(rings, q_slot, p, acc, step > 1, item + step, True, True, CONSUMER, C)
         scores = softmax.cap(scores, n, C)
         if MASKED:
-            scores = softmax.mask(scores, n, tile, CONSUMER * ROWS, tile.last_block - step, C)
+            scores = softmax.mask(scores, n, tile, CONSUMER * ROWS, tile.last_kv_tile - step, C)
         scores, sums, decay, moved = softmax.follow(scores, sums, n, C)
         p, acc, sums = _weigh(n, rings, scores, sums, pending, v_slot, item, C)
         if moved:
@@ -106,20 +107,20 @@ def _steps(
 
 @gluon.jit
 def _optimistic_steps(
-    n: gl.tuple, rings: _Rings, q_slot: gl.tensor, state: gl.tuple, careful: gl.tensor, item: gl.tensor,
+    n: Numbers, rings: _Rings, q_slot: gl.tensor, state: gl.tuple, careful: gl.tensor, item: gl.tensor,
     start: gl.tensor, stop: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """`_steps` without a mask, which look for a new maximum only once the warp is `careful`.
 
-    Until then, a block whose weights overflow is weighed again, before any product has read them. That makes the warp
-    careful for the rest of the launch, so no data costs more than one such block and the search in the others.
+    Until then, a KV tile whose weights overflow is weighed again, before any product has read them. That makes the warp
+    careful for the rest of the launch, so no data costs more than one such KV tile and the search in the others.
     """
     p, acc, sums = state
     careful |= softmax.is_shifted(sums, n, C) & (start < stop)
     p, step = operand.before_loop(p, item), start
     while step < stop:
         scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
-        total_before, decay, goes_on, rescale = sums.total, sums.top, gl.to_tensor(True), careful
+        total_before, decay, goes_on, rescale = sums.total, sums.offset, gl.to_tensor(True), careful
         while goes_on:  # a loop of its own, so that the rare work costs it no branch
             scores, pending, v_slot = _multiply(rings, q_slot, p, acc, step > 1, item + step, True, True, CONSUMER, C)
             scores, moved = softmax.cap(scores, n, C), gl.to_tensor(False)
@@ -132,7 +133,7 @@ def _optimistic_steps(
             goes_on = (step < stop) & ~rescale
         if rescale:
             if ~careful:
-                scores, sums, decay, moved = softmax.follow(scores, Sums(sums.peak, sums.top, total_before), n, C)
+                scores, sums, decay, moved = softmax.follow(scores, Sums(sums.peak, sums.offset, total_before), n, C)
                 careful = gl.to_tensor(True)
                 weights, sums = softmax.weigh(scores, sums, 0, C.keys, n, C)
                 p = operand.pack(weights, rings.q.data.dtype, acc)
@@ -150,7 +151,7 @@ def _output_layout(dv: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def _write(
-    t: gl.tuple, s: gl.tuple, n: gl.tuple, tile: Tile, acc: gl.tensor, ended: gl.tuple, CONSUMER: gl.constexpr,
+    t: Pointers, s: Strides, n: Numbers, tile: Tile, acc: gl.tensor, ended: gl.tuple, CONSUMER: gl.constexpr,
     C: gl.constexpr,
 ) -> None:  # fmt: skip
     factor = softmax.per_row(finish_rows(t, s, n, tile, CONSUMER * ROWS, ended, C), acc)
@@ -162,25 +163,25 @@ def _write(
 
 
 @gluon.jit
-def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
-    # Start as if after a tile of one block, so that filling the pipeline needs no code of its own.
+def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
+    # Start as if after a tile of one step, so that filling the pipeline needs no code of its own.
     nothing = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     acc = gl.zeros([ROWS, C.dv], gl.float32, mma_layout(C.dv))
     p = operand.between_tiles(operand.pack(nothing, rings.q.data.dtype, acc))
     peak, _, total = softmax.no_sums(nothing, n, C)
-    index, item, blocks_before, careful = 0, 0, 1, gl.to_tensor(False)
+    index, item, steps_before, careful = 0, 0, 1, gl.to_tensor(False)
     if CONSUMER == C.consumers - 1:
         _pass_turn(CONSUMER, C)
 
-    while blocks_before > 0:
+    while steps_before > 0:
         tile = hold_tile(rings.tiles, index)
-        has_k, has_v = tile.blocks > 0, index > 0
+        has_k, has_v = tile.steps > 0, index > 0
         q_slot = wait_full(rings.q, index * C.consumers + CONSUMER, has_k)
         hopper.fence_async_shared()
 
         # This tile's first scores go with the previous tile's last P V.
-        scores, pending, v_slot = _multiply(rings, q_slot, p, acc, blocks_before > 1, item, has_k, has_v, CONSUMER, C)
-        scores = softmax.mask(softmax.cap(scores, n, C), n, tile, CONSUMER * ROWS, tile.last_block, C)
+        scores, pending, v_slot = _multiply(rings, q_slot, p, acc, steps_before > 1, item, has_k, has_v, CONSUMER, C)
+        scores = softmax.mask(softmax.cap(scores, n, C), n, tile, CONSUMER * ROWS, tile.last_kv_tile, C)
         scores, sums = softmax.begin(scores, n, C)
         weights, sums = softmax.weigh(scores, sums, 0, C.keys // 2, n, C)
         if C.early_keys > 0:
@@ -194,7 +195,7 @@ def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.c
             _write(t, s, n, reread_tile(rings.tiles, index - 1), acc, ended, CONSUMER, C)
 
         start, stop = softmax.clear_steps(n, tile, CONSUMER * ROWS, C)
-        start = gl.maximum(gl.minimum(start, tile.blocks), 1)
+        start = gl.maximum(gl.minimum(start, tile.steps), 1)
         stop = gl.maximum(stop, start)
         state = operand.within_tile(p, rings.q.data.dtype, acc), acc, sums
         state = _steps(n, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
@@ -203,15 +204,15 @@ def _attend(t: gl.tuple, s: gl.tuple, n: gl.tuple, rings: _Rings, CONSUMER: gl.c
         else:
             state = _steps(n, rings, tile, q_slot, state, item, start, stop, False, CONSUMER, C)
         if C.windowed:
-            state = _steps(n, rings, tile, q_slot, state, item, stop, tile.blocks, True, CONSUMER, C)
+            state = _steps(n, rings, tile, q_slot, state, item, stop, tile.steps, True, CONSUMER, C)
         p, acc, peak, total = operand.between_tiles(state[0]), state[1], state[2].peak, state[2].total
         release(rings.q, q_slot, True)
         signal(rings.tiles.ring.empty, slot_of(rings.tiles.ring.empty, index - 1), has_v)  # the warps just met
-        index, item, blocks_before = index + 1, item + tile.blocks, tile.blocks
+        index, item, steps_before = index + 1, item + tile.steps, tile.steps
 
 
 @gluon.jit
-def prefill(t: gl.tuple, s: gl.tuple, n: gl.tuple, C: gl.constexpr, keys: gl.tensor, values: gl.tensor) -> None:
+def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, values: gl.tensor) -> None:
     declare_vote()
     Q_SLOTS: gl.constexpr = C.query_stages * C.consumers
     q = new_ring(new_buffers(t.query.dtype.element_ty, [Q_SLOTS, ROWS, C.d]), Q_SLOTS, 32, 1)

@@ -3,7 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...common import at2
+from ...common import Pointers, Strides, at2
+from ..problem import Numbers
 from ..results import head_options, normalise, peaks
 from .tiles import ROWS, Tile, tile_pointers, tile_rows
 
@@ -15,7 +16,7 @@ def _pieces(tile: Tile, token: gl.tensor, head: gl.tensor, C: gl.constexpr) -> g
 
 @gluon.jit
 def finish_rows(
-    t: gl.tuple, s: gl.tuple, n: gl.tuple, tile: Tile, first_row: gl.constexpr, ended: gl.tuple, C: gl.constexpr
+    t: Pointers, s: Strides, n: Numbers, tile: Tile, first_row: gl.constexpr, ended: gl.tuple, C: gl.constexpr
 ) -> gl.tensor:
     """Writes the rows' LSE, or their pieces' peaks and totals. Returns the accumulator's factor."""
     peak, total, unit = ended
@@ -34,7 +35,7 @@ def finish_rows(
 
 @gluon.jit
 def write_piece(
-    t: gl.tuple, tile: Tile, first_row: gl.constexpr, CHANNEL: gl.constexpr, acc: gl.tensor, C: gl.constexpr
+    t: Pointers, tile: Tile, first_row: gl.constexpr, CHANNEL: gl.constexpr, acc: gl.tensor, C: gl.constexpr
 ) -> None:
     layout: gl.constexpr = acc.type.layout
     token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
@@ -44,7 +45,7 @@ def write_piece(
 
 @gluon.jit
 def write_output(
-    t: gl.tuple, s: gl.tuple, tile: Tile, first_row: gl.constexpr, CHANNEL: gl.constexpr, result: gl.tensor,
+    t: Pointers, s: Strides, tile: Tile, first_row: gl.constexpr, CHANNEL: gl.constexpr, result: gl.tensor,
     C: gl.constexpr,
 ) -> None:  # fmt: skip
     layout: gl.constexpr = result.type.layout

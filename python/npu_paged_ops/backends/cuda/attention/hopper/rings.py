@@ -89,7 +89,7 @@ def release(ring: Ring, slot: gl.tensor, pred: gl.tensor) -> None:
 
 @gluon.jit
 def publish() -> None:
-    """Orders a role's own use of shared memory before later use by wgmma or the copy engine."""
+    """Orders a role's own use of shared memory before later use by wgmma or TMA."""
     hopper.fence_async_shared()
     barrier()
 

@@ -4,16 +4,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ...common import Pointers
+from ..problem import Numbers
 from ..results import notes
 from .rings import WARP
 from .tiles import Tile, Tiles, post
-from .work_list import CLAIMED, ENTRIES, ENTRY, Entry, block_range
+from .work_list import CLAIMED, ENTRIES, ENTRY, Entry, kv_tiles
 
 _L2_KEYS = gl.constexpr(32768)  # keys, summed over heads, that concurrent tiles should share in L2
 
 
 @gluon.jit
-def _find_tile(n: gl.tuple, entry: Entry, item: gl.tensor, C: gl.constexpr) -> Tile:
+def _find_tile(n: Numbers, entry: Entry, item: gl.tensor, C: gl.constexpr) -> Tile:
     """Orders a sequence's items: by piece, then bands of heads that fit in L2, then the longest rows first."""
     row_tiles = gl.cdiv(entry.q_len * C.group, C.rows)
     split, index = item // (row_tiles * C.kv_heads), item % (row_tiles * C.kv_heads)
@@ -26,9 +28,9 @@ def _find_tile(n: gl.tuple, entry: Entry, item: gl.tensor, C: gl.constexpr) -> T
         kv_head, index = first_head + index % band, index // band
     row = (row_tiles - 1 - index) * C.rows
 
-    first, blocks = block_range(n, row, entry.q_len, entry.kv_len, C)
-    low, high = split * blocks // entry.splits, (split + 1) * blocks // entry.splits
-    kv_len = gl.where(high > low, entry.kv_len, 0)  # an empty piece is one block with nothing to see
+    first, steps = kv_tiles(n, row, entry.q_len, entry.kv_len, C)
+    low, high = split * steps // entry.splits, (split + 1) * steps // entry.splits
+    kv_len = gl.where(high > low, entry.kv_len, 0)  # an empty piece is one KV tile with nothing to see
     return Tile(
         gl.maximum(high - low, 1), gl.maximum(first + high - 1, 0), entry.seq, kv_head, row, entry.q_start, entry.q_len,
         kv_len, entry.first_piece + split, entry.splits,
@@ -36,7 +38,7 @@ def _find_tile(n: gl.tuple, entry: Entry, item: gl.tensor, C: gl.constexpr) -> T
 
 
 @gluon.jit
-def schedule(t: gl.tuple, n: gl.tuple, tiles: Tiles, C: gl.constexpr) -> None:
+def schedule(t: Pointers, n: Numbers, tiles: Tiles, C: gl.constexpr) -> None:
     """One warp. A program's items only grow, so one pass over the list, 32 entries at a time, finds them all."""
     header, lanes = notes(t, n, C), gl.arange(0, 32, WARP)
     item, posted, place = gl.program_id(0), 0, 0

@@ -27,20 +27,20 @@ _LEAST_SPLIT = 512  # keys; no shorter context repays the launch of a join
 class _Constants(Constants):
     rough_tanh: bool
     bfloat16: bool
-    optimistic: bool  # clear blocks skip the search for a maximum, until a warp meets one that needed it
+    optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
     rows: int  # in a tile
-    keys: int  # in a block
-    early_keys: int  # of a block, weighed while the previous block's P V runs
+    keys: int  # in a KV tile
+    early_keys: int  # of a KV tile, weighed while the previous KV tile's P V runs
     box: int  # keys in one copy
     consumers: int
-    stages: int  # blocks of K, and of V, in shared memory
+    stages: int  # KV tiles of K, and of V, in shared memory
     query_stages: int
-    piece_cost: float  # writing and reading a full piece, in blocks
+    piece_cost: float  # writing and reading a full piece, in steps
 
 
 def _constants(call: AttentionProblem, c: Constants, is_mla: bool) -> _Constants:
     width = max(c.d, c.dv)
-    if is_mla:  # small boxes keep the rows to clean few, in blocks that are a third of shared memory
+    if is_mla:  # small boxes keep the rows to clean few, in KV tiles that are a third of shared memory
         consumers, keys, stages, query_stages, box, piece_cost = 1, 64, 0, 0, 16, 3.0
     elif width == 64:  # the softmax outlasts the products, and it takes a third consumer to keep the tensor cores fed
         consumers, keys, stages, query_stages, box, piece_cost = 3, 128, 3, 2, 64, 2.0
@@ -86,10 +86,10 @@ def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     def work(n: dict[str, int]) -> Work:
         batch, tokens, rows = n["batch"], n["tokens"], n["query_rows"]
         span = min(n["capacity"], n["reach"] + c.rows)
-        blocks = cdiv(span, c.keys) + c.windowed  # the most in a tile; a window may begin within a block
+        steps = cdiv(span, c.keys) + c.windowed  # the most in a tile; a window may begin within a KV tile
         least_tiles = rows // c.rows
-        may_split = span > _LEAST_SPLIT and blocks * sms > least_tiles  # or no tile can outweigh an SM's share
-        most_splits = min(blocks, work_list.GROUP.value) if may_split else 1
+        may_split = span > _LEAST_SPLIT and steps * sms > least_tiles  # or no tile can outweigh an SM's share
+        most_splits = min(steps, work_list.MOST_SPLITS.value) if may_split else 1
         pieces = min(rows * most_splits, _SPLIT_WAVES * sms * c.rows) if most_splits > 1 else 0
         tiles = (tokens * c.group // c.rows + min(batch + 1, tokens)) * c.kv_heads
         most_items = min(tiles * most_splits, tiles + pieces)

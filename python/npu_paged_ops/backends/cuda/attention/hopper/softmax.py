@@ -10,24 +10,25 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common import LOG2E
+from ..problem import Numbers
 from ..visibility import oldest_key, visible
 from .rings import any_in_warp
 from .tiles import ROWS, Tile, tile_rows
 
 _LOWEST = gl.constexpr(-3.4028234663852886e38)  # finite, so that a row which has seen nothing gets weights of 0
-# From here on, float32 may round a `top` by 1/16 or more. Shifting is slower, and real scores reach 2^17 (pythia-160m).
+# From here on, float32 may round an `offset` by 1/16. Shifting is slower, and real scores reach 2^17 (pythia-160m).
 _HUGE = gl.constexpr(2.0**20)
 _MAX_TOTAL = gl.constexpr(2.0**40)  # the rest of float32's range is for the values that the weights multiply
 
 
 class Sums(NamedTuple):
-    """A key's weight is exp2(score * scale - top), which is one multiply-add and one exponential.
+    """A key's weight is exp2(score * scale - offset), which is one multiply-add and one exponential.
 
-    float32 cannot hold a huge `top` closely enough. Such a row is shifted: its `peak` is first taken from its scores.
+    float32 cannot hold a huge `offset` closely enough. Such a row is shifted: its scores first lose their `peak`.
     """
 
-    peak: gl.tensor  # [ROWS]: the row's maximum when `top` last moved. Later scores may pass it
-    top: gl.tensor  # [ROWS]
+    peak: gl.tensor  # [ROWS]: the row's maximum when `offset` last moved. Later scores may pass it
+    offset: gl.tensor  # [ROWS]
     total: gl.tensor  # [ROWS, 4]: each lane's sum of weights; the lanes meet once a tile
 
 
@@ -42,18 +43,18 @@ def per_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _score_factor(n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+def _score_factor(n: Numbers, C: gl.constexpr) -> gl.tensor:
     """What multiplies the result of `cap`."""
     return n.softcap if C.capped else n.score_factor
 
 
 @gluon.jit
-def _scale(n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+def _scale(n: Numbers, C: gl.constexpr) -> gl.tensor:
     return _score_factor(n, C) * LOG2E
 
 
 @gluon.jit
-def cap(scores: gl.tensor, n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+def cap(scores: gl.tensor, n: Numbers, C: gl.constexpr) -> gl.tensor:
     """tanh. The hardware's own is good to 8e-6, which a cap of 100 makes a fifth of a bfloat16 weight's rounding. That
     is too rough for float16, and for an LSE."""
     if C.rough_tanh:  # PTX: Triton has no name for it
@@ -77,10 +78,10 @@ def _bits_below(end: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def mask(
-    scores: gl.tensor, n: gl.tuple, tile: Tile, first_row: gl.constexpr, block: gl.tensor, C: gl.constexpr
+    scores: gl.tensor, n: Numbers, tile: Tile, first_row: gl.constexpr, kv_tile: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
     token = tile_rows(tile, first_row + gl.arange(0, ROWS)[:, None, None, None], C)[0]
-    length = tile.kv_len - block * C.keys
+    length = tile.kv_len - kv_tile * C.keys
     lo, hi = visible(n, length - 1 + gl.minimum(token + 1 - tile.q_len, 0), length, C)
     seen = _bits_below(hi) & ~_bits_below(lo) if C.windowed else _bits_below(hi)
     bit = 1 << (2 * gl.arange(0, C.keys // 8)[None, :, None, None] + gl.arange(0, 2)[None, None, None, :])
@@ -93,22 +94,22 @@ def mask(
 
 
 @gluon.jit
-def clear_steps(n: gl.tuple, tile: Tile, first_row: gl.constexpr, C: gl.constexpr) -> gl.tuple:
-    """The range of a tile's steps whose blocks need no mask for the 64 rows from `first_row`."""
+def clear_steps(n: Numbers, tile: Tile, first_row: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    """The range of a tile's steps that need no mask for the 64 rows from `first_row`."""
     shift, row = tile.kv_len - tile.q_len, tile.row + first_row
     seen_by_all = gl.minimum(visible(n, shift + row // C.group, tile.kv_len, C)[1], tile.kv_len)
-    if C.optimistic:  # so that every row has a `top` by then
+    if C.optimistic:  # so that every row has an `offset` by then
         seen_by_all -= 1
-    start, stop = tile.last_block + 1 - gl.maximum(seen_by_all, 0) // C.keys, tile.blocks
+    start, stop = tile.last_kv_tile + 1 - gl.maximum(seen_by_all, 0) // C.keys, tile.steps
     if C.windowed:
         oldest = oldest_key(n, shift + (row + ROWS - 1) // C.group, tile.kv_len, C)
-        stop = gl.minimum(tile.last_block + 1 - gl.cdiv(oldest, C.keys), stop)
+        stop = gl.minimum(tile.last_kv_tile + 1 - gl.cdiv(oldest, C.keys), stop)
     return start, stop
 
 
 @gluon.constexpr_function
 def _weight_range(bfloat16: bool) -> tuple[float, float]:
-    """log2 of the weight that a row's `peak` gets, and of the most that a later key may have before `top` moves.
+    """log2 of the weight that a row's `peak` gets, and of the most that a later key may have before `offset` moves.
 
     float16 weights are large, so that those of far lesser keys do not flush to 0.
     """
@@ -131,39 +132,39 @@ def _row_max(lanes: gl.tensor, scores: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _is_huge(peak: gl.tensor, n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+def _is_huge(peak: gl.tensor, n: Numbers, C: gl.constexpr) -> gl.tensor:
     return gl.abs(peak * _scale(n, C)) >= _HUGE
 
 
 @gluon.jit
-def _anchor(peak: gl.tensor, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
-    """The `top` for a `peak`, and log2 of the weight that the peak then gets, which `top`'s rounding has moved."""
+def _anchor(peak: gl.tensor, n: Numbers, C: gl.constexpr) -> gl.tuple:
+    """The `offset` for a `peak`, and log2 of the weight that the peak then gets, which its rounding has moved."""
     score = gl.where(_is_huge(peak, n, C), 0.0, peak)
-    top = gl.fma(score, _scale(n, C), -_weight_range(C.bfloat16)[0])
-    return top, gl.fma(score, _scale(n, C), -top)
+    offset = gl.fma(score, _scale(n, C), -_weight_range(C.bfloat16)[0])
+    return offset, gl.fma(score, _scale(n, C), -offset)
 
 
 @gluon.jit
-def is_shifted(sums: Sums, n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+def is_shifted(sums: Sums, n: Numbers, C: gl.constexpr) -> gl.tensor:
     return any_in_warp(_is_huge(sums.peak, n, C))
 
 
 @gluon.jit
-def _shift(scores: gl.tensor, sums: Sums, n: gl.tuple, C: gl.constexpr) -> gl.tensor:
+def _shift(scores: gl.tensor, sums: Sums, n: Numbers, C: gl.constexpr) -> gl.tensor:
     if is_shifted(sums, n, C):
         scores -= gl.where(_is_huge(sums.peak, n, C), sums.peak, 0.0)[:, None]
     return scores
 
 
 @gluon.jit
-def no_sums(scores: gl.tensor, n: gl.tuple, C: gl.constexpr) -> Sums:
+def no_sums(scores: gl.tensor, n: Numbers, C: gl.constexpr) -> Sums:
     peak = gl.full([ROWS], _LOWEST, gl.float32, gl.SliceLayout(1, scores.type.layout))
     return Sums(peak, _anchor(peak, n, C)[0], gl.zeros_like(_lane_max(scores)))
 
 
 @gluon.jit
-def begin(scores: gl.tensor, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
-    """`follow`, for a tile's first block."""
+def begin(scores: gl.tensor, n: Numbers, C: gl.constexpr) -> gl.tuple:
+    """`follow`, for a tile's first step."""
     lanes = _lane_max(scores)
     peak = gl.maximum(_row_max(lanes, scores), _LOWEST)
     sums = Sums(peak, _anchor(peak, n, C)[0], gl.zeros_like(lanes))
@@ -171,31 +172,33 @@ def begin(scores: gl.tensor, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def follow(scores: gl.tensor, sums: Sums, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
-    """Moves `top` if a weight would be too large, which is rare: each lane looks, but the lanes need not meet.
+def follow(scores: gl.tensor, sums: Sums, n: Numbers, C: gl.constexpr) -> gl.tuple:
+    """Moves `offset` if a weight would be too large, which is rare: each lane looks, but the lanes need not meet.
 
     Returns the shifted scores, the sums, the accumulator's factor, and whether this warp must apply it.
     """
-    lanes, decay = _lane_max(scores), gl.full_like(sums.top, 1.0)
-    too_high = gl.fma(lanes, _scale(n, C), -per_row(sums.top, lanes)) > _weight_range(C.bfloat16)[1]
+    lanes, decay = _lane_max(scores), gl.full_like(sums.offset, 1.0)
+    too_high = gl.fma(lanes, _scale(n, C), -per_row(sums.offset, lanes)) > _weight_range(C.bfloat16)[1]
     moved = any_in_warp(too_high | per_row(_is_huge(sums.peak, n, C), lanes))
     if moved:
         peak = gl.maximum(sums.peak, _row_max(lanes, scores))
-        top, exponent = _anchor(peak, n, C)
+        offset, exponent = _anchor(peak, n, C)
         decay = gl.exp2(gl.fma(sums.peak - peak, _scale(n, C), exponent - _anchor(sums.peak, n, C)[1]))
-        sums = Sums(peak, top, sums.total * per_row(decay, sums.total))
+        sums = Sums(peak, offset, sums.total * per_row(decay, sums.total))
         scores = _shift(scores, sums, n, C)
     return scores, sums, decay, moved
 
 
 @gluon.jit
-def weigh(x: gl.tensor, sums: Sums, START: gl.constexpr, STOP: gl.constexpr, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
-    """Turns the shifted scores of a block's keys START..STOP into weights, and adds them up. Leaves the other keys."""
+def weigh(x: gl.tensor, sums: Sums, START: gl.constexpr, STOP: gl.constexpr, n: Numbers, C: gl.constexpr) -> gl.tuple:
+    """Turns the shifted scores of a KV tile's keys START..STOP into weights, and adds them up. Leaves the rest."""
     key = 8 * gl.arange(0, C.keys // 8)[None, :, None, None]
     chosen = (key >= START) & (key < STOP)  # known for each register, so choosing costs nothing
-    p = gl.where(chosen, _by_lane(gl.exp2(gl.fma(x, _scale(n, C), -sums.top[:, None]))), _by_lane(x))
+    p = gl.where(chosen, _by_lane(gl.exp2(gl.fma(x, _scale(n, C), -sums.offset[:, None]))), _by_lane(x))
     total = sums.total + gl.sum(gl.sum(gl.where(chosen, p, -0.0), 1), 2)
-    return gl.convert_layout(p.reshape(x.shape), x.type.layout, assert_trivial=True), Sums(sums.peak, sums.top, total)
+    return gl.convert_layout(p.reshape(x.shape), x.type.layout, assert_trivial=True), Sums(
+        sums.peak, sums.offset, total
+    )
 
 
 @gluon.jit
@@ -215,7 +218,7 @@ def keep_before_wait(total: gl.tensor) -> None:
 
 
 @gluon.jit
-def end(peak: gl.tensor, total: gl.tensor, n: gl.tuple, C: gl.constexpr) -> gl.tuple:
+def end(peak: gl.tensor, total: gl.tensor, n: Numbers, C: gl.constexpr) -> gl.tuple:
     """The rows' peak and total as the portable `Partial` has them, and what brings the accumulator to that scale."""
     unit = gl.exp2(-_anchor(peak, n, C)[1])
     total = gl.convert_layout(gl.sum(total, 1), peak.type.layout, assert_trivial=True) * unit

@@ -11,13 +11,13 @@ from ...runtime.gluon import barrier
 from .rings import PLAIN, WARP, Ring, new_barriers, new_ring, signal, slot_of, uniform, wait_empty, wait_full
 
 ROWS = gl.constexpr(64)  # of a consumer: one wgmma's M
-_CLAIM_AHEAD = gl.constexpr(2)  # blocks left to load when the next tile is claimed: any earlier balances worse
+_CLAIM_AHEAD = gl.constexpr(2)  # KV tiles left to load when the next tile is claimed: any earlier balances worse
 _FIELDS, _PITCH, _SLOTS = gl.constexpr(10), gl.constexpr(16), gl.constexpr(4)
 
 
 class Tile(NamedTuple):
-    blocks: gl.tensor  # at least 1; 0 ends the stream
-    last_block: gl.tensor  # blocks are visited from this one down, so that the masked ones come first
+    steps: gl.tensor  # at least 1; 0 ends the stream
+    last_kv_tile: gl.tensor  # KV tiles are visited from this one down, so that the masked ones come first
     seq: gl.tensor
     kv_head: gl.tensor
     row: gl.tensor  # the first packed row, within the sequence
@@ -55,7 +55,7 @@ def hold_tile(tiles: Tiles, index: gl.tensor) -> Tile:
     wait_full(tiles.ring, index)
     x = reread_tile(tiles, index)
     return Tile(
-        uniform(x.blocks), uniform(x.last_block), uniform(x.seq), uniform(x.kv_head), uniform(x.row), x.q_start,
+        uniform(x.steps), uniform(x.last_kv_tile), uniform(x.seq), uniform(x.kv_head), uniform(x.row), x.q_start,
         uniform(x.q_len), uniform(x.kv_len), x.piece, x.splits,
     )  # fmt: skip
 
@@ -75,8 +75,8 @@ def take_tile(tiles: Tiles, index: gl.tensor) -> Tile:
 
 @gluon.jit
 def ask_for_next(tiles: Tiles, tile: Tile, step: gl.tensor) -> None:
-    """One loader calls this before each block of a tile."""
-    signal(tiles.claim, 0, step == gl.maximum(tile.blocks - 1 - _CLAIM_AHEAD, 0))
+    """One loader calls this before each step of a tile."""
+    signal(tiles.claim, 0, step == gl.maximum(tile.steps - 1 - _CLAIM_AHEAD, 0))
 
 
 @gluon.jit

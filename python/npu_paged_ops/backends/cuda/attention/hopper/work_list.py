@@ -1,14 +1,14 @@
 """Lists a batch's work on the device. Plain Triton.
 
 For each KV head, a sequence's queries are packed into rows ordered (token, head of the group) and cut into tiles of
-`C.rows`. A tile's keys are cut into blocks of `C.keys`, and those may be split into pieces. A work item is one piece
+`C.rows`. A tile's keys are cut into KV tiles of `C.keys`, and those may be split into pieces. A work item is one piece
 of one tile. Rows that belong to no sequence form one more, with no keys.
 
 The list follows the pieces in the scratch, as int32:
 
     header    the count of claimed items, and of batches of JOIN_ROWS rows to join
-    joins     GROUP x (stop batch, first token, first piece, splits, rows), for the sequences that are split
-    entries   (batch + 1) x ENTRY, the dearest items first within each GROUP of sequences
+    joins     MOST_JOINS x (stop batch, first token, first piece, splits, rows), for the sequences that are split
+    entries   (batch + 1) x ENTRY, the dearest items first within each SCAN of sequences
 """
 
 from typing import NamedTuple
@@ -17,16 +17,17 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...common import at
-from ..problem import context_length
+from ...common import Pointers, Strides, at
+from ..problem import Numbers, context_length
 from ..results import notes
 from ..visibility import oldest_key, visible
 
-GROUP = tl.constexpr(128)  # sequences sorted together; also the most that are split, and the most pieces of a tile
+SCAN = MOST_SPLITS = tl.constexpr(128)  # sequences sorted together; the same lanes try each count of a tile's pieces
+MOST_JOINS = tl.constexpr(128)  # sequences that are split
 ENTRY, JOIN = tl.constexpr(8), tl.constexpr(5)  # fields
-CLAIMED, JOINED, JOINS, ENTRIES = (tl.constexpr(i) for i in (0, 1, 8, 8 + JOIN.value * GROUP.value))
+CLAIMED, JOINED, JOINS, ENTRIES = (tl.constexpr(i) for i in (0, 1, 8, 8 + JOIN.value * MOST_JOINS.value))
 JOIN_ROWS = tl.constexpr(8)  # in a program; few programs make a join with nothing to do cheap
-_COST_OF_JOINING = tl.constexpr(2.0)  # of having anything to join, in blocks like every cost here
+_COST_OF_JOINING = tl.constexpr(2.0)  # of having anything to join, in steps like every cost here
 
 
 class Entry(NamedTuple):
@@ -45,20 +46,20 @@ class _Sequences(NamedTuple):
     q_len: tl.tensor
     kv_len: tl.tensor
     tiles: tl.tensor  # over all KV heads
-    lightest: tl.tensor  # blocks of the first tile
+    lightest: tl.tensor  # steps of the first tile
     heaviest: tl.tensor  # and of the last; 0 without queries
 
 
 @triton.jit
-def block_range(n: tl.tuple, row: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The first block, and the count of blocks, that the tile at `row` sees."""
+def kv_tiles(n: Numbers, row: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The first KV tile, and the count of them, that the tile at `row` sees."""
     first = oldest_key(n, kv_len - q_len + row // C.group, kv_len, C) // C.keys
     stop = visible(n, kv_len - q_len + tl.minimum((row + C.rows - 1) // C.group + 1, q_len) - 1, kv_len, C)[1]
     return first, tl.maximum((stop + C.keys - 1) // C.keys - first, 1)
 
 
 @triton.jit
-def _read(t: tl.tuple, s: tl.tuple, n: tl.tuple, seqs: tl.tensor, C: tl.constexpr) -> _Sequences:
+def _read(t: Pointers, s: Strides, n: Numbers, seqs: tl.tensor, C: tl.constexpr) -> _Sequences:
     """A wild offset leaves its sequences out."""
     if t.cu_seqlens_q is None:
         q_start, q_len = seqs, (seqs < n.batch).to(tl.int32)
@@ -70,8 +71,8 @@ def _read(t: tl.tuple, s: tl.tuple, n: tl.tuple, seqs: tl.tensor, C: tl.constexp
         q_start, q_len = start.to(tl.int32), tl.where(sane, stop - start, 0).to(tl.int32)
     kv_len = context_length(t, s, n, seqs)
     row_tiles = tl.cdiv(q_len * C.group, C.rows)
-    lightest = block_range(n, 0, q_len, kv_len, C)[1]
-    heaviest = tl.maximum(block_range(n, (row_tiles - 1) * C.rows, q_len, kv_len, C)[1], lightest)
+    lightest = kv_tiles(n, 0, q_len, kv_len, C)[1]
+    heaviest = tl.maximum(kv_tiles(n, (row_tiles - 1) * C.rows, q_len, kv_len, C)[1], lightest)
     return _Sequences(q_start, q_len, kv_len, row_tiles * C.kv_heads, lightest, tl.where(q_len > 0, heaviest, 0))
 
 
@@ -89,71 +90,72 @@ def _extremes(high_a: tl.tensor, low_a: tl.tensor, high_b: tl.tensor, low_b: tl.
 
 
 @triton.jit
-def _piece_limit(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    """The most blocks in a piece.
+def _piece_limit(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> tl.tensor:
+    """The most steps in a piece.
 
     Every count of pieces for the heaviest tile is tried against three bounds on the finishing time: all work spread
     evenly; the whole waves that the items take; and the heaviest piece alone.
     """
-    lanes = tl.arange(0, GROUP)
-    tops = lanes * 0
-    for base in range(0, n.batch, GROUP):
-        tops = tl.maximum(tops, _read(t, s, n, base + lanes, C).heaviest)
-    top = tl.maximum(tl.max(tops), 1)
+    lanes = tl.arange(0, SCAN)
+    mosts = lanes * 0
+    for base in range(0, n.batch, SCAN):
+        mosts = tl.maximum(mosts, _read(t, s, n, base + lanes, C).heaviest)
+    most = tl.maximum(tl.max(mosts), 1)
 
     zero = lanes * 0.0
-    tiles, blocks, remnants, big_tiles, big_blocks, big_rows = zero, zero, zero, zero, zero, zero
-    for base in range(0, n.batch, GROUP):
+    tiles, steps, remnants, big_tiles, big_steps, big_rows = zero, zero, zero, zero, zero, zero
+    for base in range(0, n.batch, SCAN):
         x = _read(t, s, n, base + lanes, C)
-        big = (2 * x.heaviest > top).to(tl.float32)  # lighter tiles only fill the gaps between these
+        big = (2 * x.heaviest > most).to(tl.float32)  # lighter tiles only fill the gaps between these
         tiles += x.tiles
-        blocks += x.tiles * (x.lightest + x.heaviest).to(tl.float32) / 2
-        remnants += x.tiles * tl.minimum(2 - 2 * x.heaviest / top, 0.5)  # what rounding up adds to their pieces
+        steps += x.tiles * (x.lightest + x.heaviest).to(tl.float32) / 2
+        remnants += x.tiles * tl.minimum(2 - 2 * x.heaviest / most, 0.5)  # what rounding up adds to their pieces
         big_tiles += big * x.tiles
-        big_blocks += big * x.tiles * x.lightest
+        big_steps += big * x.tiles * x.lightest
         big_rows += big * x.q_len * (C.kv_heads * C.group)
-    sums = tl.reduce((tiles, blocks, remnants, big_tiles, big_blocks, big_rows), 0, _add6)
-    all_tiles, all_blocks, big_count = tl.maximum(sums[0], 1.0), sums[1], tl.maximum(sums[3], 1.0)
+    sums = tl.reduce((tiles, steps, remnants, big_tiles, big_steps, big_rows), 0, _add6)
+    all_tiles, all_steps, big_count = tl.maximum(sums[0], 1.0), sums[1], tl.maximum(sums[3], 1.0)
 
     splits, whole = (lanes + 1).to(tl.float32), lanes == 0
     extra = tl.where(whole, 0.0, 1 + C.piece_cost * sums[5] / (big_count * C.rows))  # to start, write and read a piece
-    pieces = tl.maximum(tl.minimum(all_blocks * splits / top + sums[2], all_tiles * splits), all_tiles)
+    pieces = tl.maximum(tl.minimum(all_steps * splits / most + sums[2], all_tiles * splits), all_tiles)
     items = tl.where(whole, big_count, pieces)
-    even = (all_blocks + all_tiles + big_count * splits * extra) / n.sms
-    waves = tl.ceil((items - 0.5) / n.sms) * (tl.where(whole, sums[4], all_blocks) / items + extra)
-    alone = tl.ceil((top - 0.5) / splits) + extra
+    even = (all_steps + all_tiles + big_count * splits * extra) / n.sms
+    waves = tl.ceil((items - 0.5) / n.sms) * (tl.where(whole, sums[4], all_steps) / items + extra)
+    alone = tl.ceil((most - 0.5) / splits) + extra
     time = tl.maximum(tl.maximum(even, waves), alone) + tl.where(whole, 0.0, _COST_OF_JOINING)
     fits = whole | (sums[5] * splits <= n.pieces)
     # Positive floats order like their bits, whose lowest make room for the candidate.
-    best = tl.min(tl.where(fits, time.to(tl.int32, bitcast=True) & -GROUP | lanes, 0x7FFFFFFF)) % GROUP
-    return tl.cdiv(top, best + 1)
+    best = tl.min(tl.where(fits, time.to(tl.int32, bitcast=True) & -SCAN | lanes, 0x7FFFFFFF)) % SCAN
+    return tl.cdiv(most, best + 1)
 
 
 @triton.jit
-def list_work(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+def list_work(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     """One program."""
-    gdc_launch_dependents()
-    gdc_wait()
-    header, lanes = notes(t, n, C), tl.arange(0, GROUP)
+    if C.dependent_launch:
+        gdc_launch_dependents()
+        gdc_wait()
+    header, lanes = notes(t, n, C), tl.arange(0, SCAN)
     limit = _piece_limit(t, s, n, C)
     zero = tl.cast(0, tl.int32)
     items_before, pieces_before, joined, joins = zero, zero, zero, zero
 
-    for base in range(0, n.batch + 1, GROUP):
+    for base in range(0, n.batch + 1, SCAN):
         seqs = base + lanes
         heaviest = _read(t, s, n, seqs, C).heaviest
-        top, bottom = tl.reduce((heaviest, tl.where(heaviest > 0, heaviest, 1 << 30)), 0, _extremes)
-        if top > bottom:
+        most, least = tl.reduce((heaviest, tl.where(heaviest > 0, heaviest, 1 << 30)), 0, _extremes)
+        if most > least:
             cost = tl.minimum(tl.cdiv(heaviest, tl.maximum(tl.cdiv(heaviest, limit), 1)), (1 << 23) - 1)
-            seqs = base + (tl.sort(lanes - cost * GROUP) & (GROUP - 1))
+            seqs = base + (tl.sort(lanes - cost * SCAN) & (SCAN - 1))
         x = _read(t, s, n, seqs, C)
         splits, first_piece = lanes * 0 + 1, lanes * 0
-        if top > limit:
+        if most > limit:
             splits = tl.maximum(tl.cdiv(x.heaviest, limit), 1)
             rows = tl.where(splits > 1, x.q_len * (C.kv_heads * C.group), 0)
             wanted = tl.minimum(rows, n.pieces + 1) * splits
             stop_piece, join = pieces_before + tl.cumsum(wanted, 0), joins + tl.cumsum((splits > 1).to(tl.int32), 0)
-            granted = (splits > 1) & (stop_piece <= n.pieces) & (join <= GROUP)
+            granted = (splits > 1) & (stop_piece <= n.pieces) & (join <= MOST_JOINS)
             splits, first_piece, rows = tl.where(granted, splits, 1), stop_piece - wanted, tl.where(granted, rows, 0)
             stop_batch = joined + tl.cumsum(tl.cdiv(rows, JOIN_ROWS), 0)
             fields = stop_batch, x.q_start, first_piece, splits, rows
@@ -170,7 +172,7 @@ def list_work(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
         entry = Entry(stop_item, first_item, seqs, x.q_start, x.q_len, x.kv_len, first_piece, splits)
         for i in tl.static_range(ENTRY):
             tl.store(header + ENTRIES + (base + lanes) * ENTRY + i, entry[i], base + lanes <= n.batch)
-        if base + GROUP <= n.batch:
+        if base + SCAN <= n.batch:
             items_before = tl.max(stop_item)
 
     tl.store(header + CLAIMED, 0)

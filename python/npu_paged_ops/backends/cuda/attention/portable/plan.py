@@ -51,14 +51,14 @@ class _Constants(Constants):
     rope: _Parts
     value_parts: _Parts
     one_query: bool
-    aligned: bool  # tiles start at multiples of their size
+    aligned: bool  # KV tiles start at multiples of their size
     folded: bool  # the scores need only a positive factor, which the exponential's own multiply-add applies
     boost: float  # weights are 2^boost times too large, so that float16 does not flush small ones to 0
     peeled: bool
     late_sum: bool
     never_split: bool
     rows: int
-    tile: int
+    keys: int
     stages: int
     seq_cost: int
     least_steps: int  # in a piece of `attend_tiles`
@@ -110,10 +110,10 @@ def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Setting
         never_split=not settings.by_shares and (short if shape.one_query else call.batch_invariant),
         late_sum=settings.rows < 64,
         rows=settings.rows,
-        tile=settings.tile,
+        keys=settings.keys,
         stages=settings.stages,
         seq_cost=settings.seq_cost,
-        least_steps=cdiv(_LEAST_PIECE, settings.tile),
+        least_steps=cdiv(_LEAST_PIECE, settings.keys),
     )
 
 
@@ -122,9 +122,9 @@ def _shares(gpu: Gpu, settings: Settings, c: _Constants) -> Schedule:
 
     def work(n: dict[str, int]) -> Work:
         batch = n["batch"]
-        if batch * (cdiv(n["capacity"], c.tile) + 1 + c.seq_cost) >= (1 << 31) - (1 << 16):
+        if batch * (cdiv(n["capacity"], c.keys) + 1 + c.seq_cost) >= (1 << 31) - (1 << 16):
             raise ValueError(
-                f"block_table must cover fewer than 2^31 tiles of {c.tile} tokens, got {batch} rows of {n['capacity']}"
+                f"block_table must cover fewer than 2^31 tiles of {c.keys} tokens, got {batch} rows of {n['capacity']}"
             )
         shares = share_count(units, batch, settings, gpu)
         joined, pieces = min(batch, shares - 1) * heads, 2 * shares * heads
@@ -153,8 +153,8 @@ def _tiles(gpu: Gpu, settings: Settings, c: _Constants, call: AttentionProblem) 
         else:  # where a prefill tile's pieces end would depend on which queries share it
             splits = _INVARIANT_SPLITS if c.one_query else 1
 
-        longest = min(n["capacity"], n["reach"] + (0 if c.one_query else c.rows + c.tile))
-        most_pieces = max(min(splits, cdiv(longest, c.least_steps * c.tile)), 1)
+        longest = min(n["capacity"], n["reach"] + (0 if c.one_query else c.rows + c.keys))
+        most_pieces = max(min(splits, cdiv(longest, c.least_steps * c.keys)), 1)
         # An idle program still holds an SM for a microsecond, so in a large batch each takes several pieces.
         workers = min(most_pieces, cdiv(64 * gpu.sms, max(tiles, 1) * c.kv_heads)) if c.one_query else most_pieces
         split = most_pieces > 1

@@ -5,13 +5,14 @@ import math
 import triton
 import triton.language as tl
 
-from ...common import at2, exp, finite
+from ...common import Pointers, Strides, at2, exp, finite
+from ..problem import Numbers
 from ..results import head_options, normalise, peaks, read_accs, read_sums
 from .softmax import Partial, Rows, part_channels
 
 
 @triton.jit
-def write_rows(t: tl.tuple, s: tl.tuple, rows: Rows, options: tl.tuple, partial: Partial, C: tl.constexpr) -> None:
+def write_rows(t: Pointers, s: Strides, rows: Rows, options: tl.tuple, partial: Partial, C: tl.constexpr) -> None:
     factor, lse = normalise(options, partial.peak, partial.total)
     out = at2(t.out, s.out, rows.token, rows.head)
     for i in tl.static_range(C.value_parts.count):
@@ -23,7 +24,7 @@ def write_rows(t: tl.tuple, s: tl.tuple, rows: Rows, options: tl.tuple, partial:
 
 @triton.jit
 def write_pieces(
-    t: tl.tuple, n: tl.tuple, pieces: tl.tensor, exists: tl.tensor, partial: Partial, C: tl.constexpr
+    t: Pointers, n: Numbers, pieces: tl.tensor, exists: tl.tensor, partial: Partial, C: tl.constexpr
 ) -> None:
     for i in tl.static_range(C.value_parts.count):
         pointers, mask = part_channels(t.scratch + pieces.to(tl.int64) * C.dv, exists, C.value_parts.each[i])
@@ -34,7 +35,7 @@ def write_pieces(
 
 @triton.jit
 def join_row(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, row: tl.tuple, count: tl.tensor, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
+    t: Pointers, s: Strides, n: Numbers, row: tl.tuple, count: tl.tensor, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
     C: tl.constexpr,
 ) -> None:  # fmt: skip
     """The JOIN of a program of one warp."""

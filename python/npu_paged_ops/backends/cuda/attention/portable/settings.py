@@ -25,21 +25,21 @@ class Shape(NamedTuple):
 
 class Settings(NamedTuple):
     rows: int  # queries in a program
-    tile: int  # keys in a step
+    keys: int  # in a KV tile
     stages: int
     warps: int
     per_sm: int  # programs that an SM should hold at once
     by_shares: bool  # which of the two schedules
-    seq_cost: int = 0  # tiles that starting and ending a sequence count for in a share
-    peeled: bool = False  # tiles that need no mask have a loop of their own
+    seq_cost: int = 0  # steps that starting and ending a sequence count for in a share
+    peeled: bool = False  # steps that need no mask have a loop of their own
     registers: int | None = None  # the most for a thread
 
     def smaller(self) -> "Settings | None":
         """The next best, should the compiler want more shared memory than `choose` reckoned."""
         if self.stages > 2:
             return self._replace(stages=self.stages - 1)
-        if self.tile > 16 and self.tile >= self.rows:
-            return self._replace(tile=self.tile // 2)
+        if self.keys > 16 and self.keys >= self.rows:
+            return self._replace(keys=self.keys // 2)
         if self.rows > 16:
             return self._replace(rows=self.rows // 2, warps=4)
         return self._replace(stages=1) if self.stages > 1 else None
@@ -65,23 +65,23 @@ def _most_rows(shape: Shape) -> int:
 
 def _for_decode(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     rows = min(max(power_of_2_above(shape.group), 16), _most_rows(shape), 64)
-    # Two programs an SM, so that one streams while the other changes sequence; tiles of up to 32 KiB, two in flight.
-    tile, warps, per_sm = min(max(power_of_2_below(32768 // shape.token_bytes), 16), 128), 4, 2
+    # Two programs an SM, so that one streams while the other changes sequence; KV tiles of 32 KiB, two in flight.
+    keys, warps, per_sm = min(max(power_of_2_below(32768 // shape.token_bytes), 16), 128), 4, 2
     if shape.itemsize == 4:
-        tile = min(tile, 32)
+        keys = min(keys, 32)
     elif shape.value_width > 256 and gpu.shared_bytes > 192 << 10:
-        # So wide a head would get tiles too short to occupy the warps. One program takes the whole SM instead.
-        tile, warps, per_sm = 64, 8, 1
+        # So wide a head would get steps too short to occupy the warps. One program takes the whole SM instead.
+        keys, warps, per_sm = 64, 8, 1
     rows = min(rows, max(power_of_2_below(warps * _WARP_ACCUMULATOR // shape.value_width), 16))
     if gpu.tensor_columns and shape.value_width > 128:
         # From 64 rows the accumulator would take all of the SM's tensor memory, and spill on its way through registers.
         rows = min(rows, 32)
     if shape.window is not None and shape.window <= 256:
-        # Too short to repay a prefix sum and a join. Small tiles keep more programs resident.
-        return Settings(rows, min(tile, 32), 3, warps, per_sm, by_shares=False)
-    # With many rows and no second program to cover for it, an SM loses about two tiles' time between sequences.
+        # Too short to repay a prefix sum and a join. Short steps keep more programs resident.
+        return Settings(rows, min(keys, 32), 3, warps, per_sm, by_shares=False)
+    # With many rows and no second program to cover for it, an SM loses about two steps' time between sequences.
     seq_cost = 2 if per_sm == 1 and rows > 16 else 0
-    return Settings(rows, tile, 3, warps, per_sm, by_shares=not batch_invariant, seq_cost=seq_cost)
+    return Settings(rows, keys, 3, warps, per_sm, by_shares=not batch_invariant, seq_cost=seq_cost)
 
 
 def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
@@ -89,7 +89,7 @@ def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     if shape.itemsize == 4:
         return Settings(rows, rows, 2, 4, per_sm=2, by_shares=False)
     warps = 8 if rows >= 64 or rows * shape.value_width > 4 * _WARP_ACCUMULATOR else 4
-    # Invariance needs one loop: two could be compiled to round differently, and which a tile meets depends on its rows.
+    # Invariance needs one loop: two could be compiled to round differently, and which a key meets depends on its rows.
     settings = Settings(rows, 64, 3, warps, per_sm=1, by_shares=False, peeled=not batch_invariant)
     if gpu.capability == 90 and shape.streamed and max(shape.key_width, shape.value_width) <= 128:
         # No operand but the weights passes through registers, so two programs fit an SM, with a few spills. One's
@@ -101,14 +101,14 @@ def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
 
 
 def _shared_bytes(shape: Shape, settings: Settings, gpu: Gpu) -> int:
-    """Hopper's wide products read their tile from shared memory, so it keeps a stage that older ones free."""
+    """Hopper's wide products read K and V from shared memory, so it keeps a stage that older ones free."""
     in_place = gpu.capability >= 90 and settings.rows >= 64
     buffers = max(settings.stages - (0 if in_place else 1), 1)
-    return buffers * settings.tile * shape.token_bytes + settings.rows * shape.key_width * shape.itemsize
+    return buffers * settings.keys * shape.token_bytes + settings.rows * shape.key_width * shape.itemsize
 
 
 def share_count(units: int, batch: int, settings: Settings, gpu: Gpu) -> int:
-    """Shares of the line of tiles for each of `units` KV heads or bands of one: as many as are resident at once."""
+    """Shares of the line of steps for each of `units` KV heads or bands of one: as many as are resident at once."""
     resident = max(settings.per_sm * gpu.sms // units, 2)
     # With a count that divides the batch, or that the batch divides, equal sequences are cut at their ends, and no
     # program starts two. That is worth up to a tenth of the programs: fewer still saturate memory.

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...common import LOG2E, at, at2, at3, finite
+from ...common import LOG2E, Pointers, Strides, at, at2, at3, finite
+from ..problem import Numbers
 from ..visibility import visible
 
 
@@ -24,7 +25,7 @@ class Rows(NamedTuple):
 
 
 class Keys(NamedTuple):
-    start: tl.tensor  # of the first tile; a multiple of the tile if `C.aligned`
+    start: tl.tensor  # of the first KV tile; a multiple of `C.keys` if `C.aligned`
     oldest: tl.tensor  # only oldest..stop-1 are read: the rest of a page may hold NaN, and 0 * NaN is NaN
     stop: tl.tensor
     clear_start: tl.tensor  # every row sees clear_start..clear_stop-1
@@ -73,7 +74,7 @@ def _load_parts(rows: tl.tensor, live: tl.tensor, PARTS: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def _load_queries(t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, C: tl.constexpr) -> tl.tuple:
+def _load_queries(t: Pointers, s: Strides, n: Numbers, rows: Rows, C: tl.constexpr) -> tl.tuple:
     """The queries' parts, and the factor of each row's scores."""
     q = _load_parts(at2(t.query, s.query, rows.token, rows.head), rows.exists, C.key)
     if t.q_rope is not None:
@@ -99,12 +100,12 @@ def _load_queries(t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, C: tl.const
 
 
 @triton.jit
-def _tile_pages(start: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """For the tile at `start`: its column or columns of the block table, and each key's row in its page."""
-    start, within = start.to(tl.uint32), tl.arange(0, C.tile).to(tl.uint32)
-    if C.aligned and C.page % C.tile == 0:
+def _page_places(start: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """For the KV tile at `start`: its column or columns of the block table, and each key's row in its page."""
+    start, within = start.to(tl.uint32), tl.arange(0, C.keys).to(tl.uint32)
+    if C.aligned and C.page % C.keys == 0:
         columns, page_rows = start // C.page, start % C.page + within
-    elif C.aligned and C.tile % C.page == 0:
+    elif C.aligned and C.keys % C.page == 0:
         columns, page_rows = start // C.page + within // C.page, within % C.page
     else:
         columns, page_rows = (start + within) // C.page, (start + within) % C.page
@@ -115,14 +116,14 @@ def _tile_pages(start: tl.tensor, C: tl.constexpr) -> tl.tuple:
 def _block_ids(
     table: tl.tensor, strides: tl.tuple, seq: tl.tensor, start: tl.tensor, stop: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    columns, _ = _tile_pages(start, C)
+    columns, _ = _page_places(start, C)
     row = at(table, strides, seq)
     return tl.load(row + columns.to(tl.int64) * strides[1], columns * C.page < stop.to(tl.uint32), 0).to(tl.uint32)
 
 
 @triton.jit
 def _adjust(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, scores: tl.tensor, rows: Rows, keys: tl.tensor, owned: tl.tensor,
+    t: Pointers, s: Strides, n: Numbers, scores: tl.tensor, rows: Rows, keys: tl.tensor, owned: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if C.capped:
@@ -137,8 +138,8 @@ def _adjust(
 
 
 @triton.jit
-def _mask(n: tl.tuple, scores: tl.tensor, rows: Rows, start: tl.tensor, span: Keys, C: tl.constexpr) -> tl.tensor:
-    within = tl.arange(0, C.tile)[None, :]
+def _mask(n: Numbers, scores: tl.tensor, rows: Rows, start: tl.tensor, span: Keys, C: tl.constexpr) -> tl.tensor:
+    within = tl.arange(0, C.keys)[None, :]
     if C.one_query:  # the span is what it sees
         seen = within < span.stop - start
     else:
@@ -149,10 +150,10 @@ def _mask(n: tl.tuple, scores: tl.tensor, rows: Rows, start: tl.tensor, span: Ke
 
 @triton.jit
 def _steps(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, q: tl.tuple, factor: tl.tensor, rows: Rows, span: Keys, low: tl.tensor,
+    t: Pointers, s: Strides, n: Numbers, q: tl.tuple, factor: tl.tensor, rows: Rows, span: Keys, low: tl.tensor,
     high: tl.tensor, state: tl.tuple, MASKED: tl.constexpr, C: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Adds the tiles that start in low..high-1 to `state`. Unless MASKED, every row must see all their keys."""
+    """Adds the KV tiles that start in low..high-1 to `state`. Unless MASKED, every row must see all their keys."""
     acc, peak, weights = state
     to_log2 = factor * LOG2E if C.folded else tl.full([C.rows], LOG2E, tl.float32)
     # Ids are carried from the step before. Loaded in their own step, they would take half of the pipeline's stages.
@@ -161,20 +162,20 @@ def _steps(
     if t.value_block_table is not None:
         next_v_ids = _block_ids(t.value_block_table, s.value_block_table, rows.seq, low, span.stop, C)
 
-    for step in tl.range(low, high, C.tile, num_stages=C.stages):
+    for step in tl.range(low, high, C.keys, num_stages=C.stages):
         start = tl.cast(step, tl.int32)
-        keys = start + tl.arange(0, C.tile)
-        owned = keys < span.stop if MASKED else tl.full([C.tile], True, tl.int1)
+        keys = start + tl.arange(0, C.keys)
+        owned = keys < span.stop if MASKED else tl.full([C.keys], True, tl.int1)
         if MASKED and C.windowed and C.aligned:
             owned &= keys >= span.oldest
         k_blocks = tl.minimum(next_k_ids, n.last_key_block.to(tl.uint32))
         v_blocks = k_blocks
-        next_k_ids = _block_ids(t.block_table, s.block_table, rows.seq, start + C.tile, span.stop, C)
+        next_k_ids = _block_ids(t.block_table, s.block_table, rows.seq, start + C.keys, span.stop, C)
         if t.value_block_table is not None:
             v_blocks = tl.minimum(next_v_ids, n.last_value_block.to(tl.uint32))
-            next_v_ids = _block_ids(t.value_block_table, s.value_block_table, rows.seq, start + C.tile, span.stop, C)
+            next_v_ids = _block_ids(t.value_block_table, s.value_block_table, rows.seq, start + C.keys, span.stop, C)
 
-        page_rows = _tile_pages(start, C)[1]
+        page_rows = _page_places(start, C)[1]
         k = _load_parts(at3(t.key_cache, s.key_cache, k_blocks, page_rows, rows.kv_head), owned, C.key)
         if t.rope_cache is not None:
             v = k
@@ -182,7 +183,7 @@ def _steps(
         else:
             v = _load_parts(at3(t.value_cache, s.value_cache, v_blocks, page_rows, rows.kv_head), owned, C.value_parts)
 
-        scores = tl.zeros([C.rows, C.tile], tl.float32)
+        scores = tl.zeros([C.rows, C.keys], tl.float32)
         for i in tl.static_range(C.key.count + C.rope.count):
             scores = tl.dot(q[i], tl.trans(k[i].to(q[i].dtype)), scores, input_precision="ieee")
         if not C.folded:
@@ -206,21 +207,21 @@ def _steps(
 
 
 @triton.jit
-def attend(t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, span: Keys, C: tl.constexpr) -> Partial:
+def attend(t: Pointers, s: Strides, n: Numbers, rows: Rows, span: Keys, C: tl.constexpr) -> Partial:
     q, factor = _load_queries(t, s, n, rows, C)
     acc: tl.tuple = ()
     for i in tl.static_range(C.value_parts.count):
         acc += (tl.zeros([C.rows, C.value_parts.each[i].width], tl.float32),)
     # Where several warps share a row, its weights are summed after the loop. That saves them a meeting in each step.
-    weights = tl.zeros([C.rows, C.tile if C.late_sum else 1], tl.float32)
+    weights = tl.zeros([C.rows, C.keys if C.late_sum else 1], tl.float32)
     state = acc, tl.full([C.rows], -math.inf, tl.float32), weights
 
     low = span.start
     if C.peeled:
         if C.windowed:
-            low = tl.minimum(tl.maximum(tl.cdiv(span.clear_start, C.tile) * C.tile, span.start), span.stop)
+            low = tl.minimum(tl.maximum(tl.cdiv(span.clear_start, C.keys) * C.keys, span.start), span.stop)
             state = _steps(t, s, n, q, factor, rows, span, span.start, low, state, True, C)
-        high = tl.maximum(tl.minimum(span.clear_stop, span.stop) // C.tile * C.tile, low)
+        high = tl.maximum(tl.minimum(span.clear_stop, span.stop) // C.keys * C.keys, low)
         state = _steps(t, s, n, q, factor, rows, span, low, high, state, False, C)
         low = high
     acc, peak, weights = _steps(t, s, n, q, factor, rows, span, low, span.stop, state, True, C)

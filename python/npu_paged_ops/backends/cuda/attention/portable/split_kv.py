@@ -1,4 +1,4 @@
-"""Attention for any number of queries a sequence, one tile of them to a program.
+"""Split-KV: attention for any number of queries a sequence, one tile of them to a program.
 
 For each KV head, a sequence's queries are packed into rows ordered (token, head of the group), so any group size fills
 the tensor cores. Rows that belong to no sequence form one more, with no keys.
@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...common import at, clamp, split_rows
-from ..problem import context_length
+from ...common import Pointers, Strides, at, clamp, split_rows
+from ..problem import Numbers, context_length
 from ..results import head_options, join_pieces, notes
 from ..visibility import oldest_key, visible
 from .results import join_row, write_pieces, write_rows
@@ -29,7 +29,7 @@ def _first_tile(seq: tl.tensor, first_token: tl.tensor, C: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _probe(t: tl.tuple, s: tl.tuple, n: tl.tuple, seqs: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _probe(t: Pointers, s: Strides, n: Numbers, seqs: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """Which of `seqs` start at or before `tile`, and which after it. One with a wild offset does neither."""
     tokens = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seqs), seqs <= n.batch, 0).to(tl.int64)
     sane = (seqs <= n.batch) & (tokens >= 0) & (tokens <= n.tokens)
@@ -38,7 +38,7 @@ def _probe(t: tl.tuple, s: tl.tuple, n: tl.tuple, seqs: tl.tensor, tile: tl.tens
 
 
 @triton.jit
-def _find_sequence(t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _find_sequence(t: Pointers, s: Strides, n: Numbers, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The last of 0..batch that starts at or before `tile`. Each step divides the range by PROBES, and what is left
     is scanned: one step more, unless wild offsets have stalled the search."""
     low, high, searched = tl.cast(0, tl.int32), n.batch + 1, n.batch + 2
@@ -56,7 +56,7 @@ def _find_sequence(t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, C: tl
 
 
 @triton.jit
-def _find_queries(t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _find_queries(t: Pointers, s: Strides, n: Numbers, tile: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The tile's sequence, that sequence's first token and query count, and the tile's first row within it."""
     if C.one_query:
         BANDS: tl.constexpr = (C.group + C.rows - 1) // C.rows
@@ -73,17 +73,17 @@ def _find_queries(t: tl.tuple, s: tl.tuple, n: tl.tuple, tile: tl.tensor, C: tl.
 
 
 @triton.jit
-def _visible_keys(n: tl.tuple, first: tl.tensor, last: tl.tensor, length: tl.tensor, C: tl.constexpr) -> Keys:
+def _visible_keys(n: Numbers, first: tl.tensor, last: tl.tensor, length: tl.tensor, C: tl.constexpr) -> Keys:
     """For queries at the positions first..last."""
     oldest, clear_stop = oldest_key(n, first, length, C), visible(n, first, length, C)[1]
     clear_start, stop = visible(n, last, length, C)
     stop = tl.maximum(stop, 0)
-    return Keys(oldest // C.tile * C.tile if C.aligned else oldest, oldest, stop, clear_start, clear_stop)
+    return Keys(oldest // C.keys * C.keys if C.aligned else oldest, oldest, stop, clear_start, clear_stop)
 
 
 @triton.jit
 def _attend_piece(
-    t: tl.tuple, s: tl.tuple, n: tl.tuple, rows: Rows, span: Keys, piece: tl.tensor, size: tl.tensor, count: tl.tensor,
+    t: Pointers, s: Strides, n: Numbers, rows: Rows, span: Keys, piece: tl.tensor, size: tl.tensor, count: tl.tensor,
     C: tl.constexpr,
 ) -> None:  # fmt: skip
     start = span.start + piece * size
@@ -100,7 +100,7 @@ def _attend_piece(
 
 
 @triton.jit
-def attend_tiles(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+def attend_tiles(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     """`n.workers` programs divide a tile's pieces. Late tiles go first, since under a causal mask they cost most."""
     if C.dependent_launch:
         gdc_wait()
@@ -121,7 +121,7 @@ def attend_tiles(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None
     last_token = tl.minimum((row + C.rows - 1) // C.group, query_count - 1)
     span = _visible_keys(n, shift + row // C.group, shift + last_token, length, C)
 
-    size = tl.maximum(tl.cdiv(span.stop - span.start, n.splits * C.tile), C.least_steps) * C.tile
+    size = tl.maximum(tl.cdiv(span.stop - span.start, n.splits * C.keys), C.least_steps) * C.keys
     count = tl.maximum(tl.cdiv(span.stop - span.start, size), 1)
     if C.never_split:
         options = head_options(t, s, n, rows.head, rows.exists, C)
@@ -134,7 +134,7 @@ def attend_tiles(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None
 
 
 @triton.jit
-def join_tiles(t: tl.tuple, s: tl.tuple, n: tl.tuple, C: tl.constexpr) -> None:
+def join_tiles(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     if C.dependent_launch:
         gdc_wait()
     HEADS: tl.constexpr = C.kv_heads * C.group

@@ -1,0 +1,56 @@
+"""Hopper's work list is plain Triton, so the interpreter can run it where the kernels that read it cannot run."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+from npu_paged_ops.ops.attention import AttentionProblem
+from tests.backend import BF16, only
+from tests.cases import offsets
+
+pytestmark = only("interpreter")
+HEADS, KV_HEADS, PADDING = 8, 2, 5
+
+
+def listed(lengths, query_lens, **options):
+    """The entries, the joins, the plan's integers, and the rows of a tile."""
+    from npu_paged_ops.backends.cuda.attention.hopper import settings, work_list
+    from npu_paged_ops.backends.cuda.runtime.compiler import record
+    from npu_paged_ops.backends.cuda.runtime.gpu import Gpu
+
+    query = torch.empty(sum(query_lens) + PADDING, HEADS, 128, dtype=BF16)
+    cache, table = torch.empty(1, 256, KV_HEADS, 128, dtype=BF16), torch.empty(len(lengths), 200, dtype=torch.int32)
+    t = {"context_lens": torch.tensor(lengths, dtype=torch.int32), "cu_seqlens_q": offsets(query_lens, torch.int32)}
+    problem = AttentionProblem(query, cache, cache, table, out=query, **t, **options)
+    plan = settings.plan_hopper(problem, Gpu(90, 132, 227 << 10))
+    (n, _, floats), c = plan.work(problem), dataclasses.replace(plan.kernels[0].constants, dependent_launch=False)
+    scratch = torch.zeros(floats)
+    work_list.list_work[1,](record(t | {"scratch": scratch}), record(dict.fromkeys(t, (1,))), record(n), c)
+
+    header = scratch[n["pieces"] * (c.dv + 2) :].view(torch.int32)
+    entries = header[work_list.ENTRIES.value :].view(-1, work_list.ENTRY.value).tolist()
+    joins = header[work_list.JOINS.value : work_list.ENTRIES.value].view(-1, work_list.JOIN.value).tolist()
+    return [work_list.Entry(*x) for x in entries], [x[1:] for x in joins if x[-1]], n, c.rows
+
+
+@pytest.mark.parametrize(("batch", "window"), [(3, None), (3, 9000), (140, None)])
+def test_every_tile_is_listed_once_and_no_pieces_overlap(backend, batch, window):
+    r = random.Random(batch)
+    lengths = [50000] + [r.choice([0, 1, 200, 700]) for _ in range(batch - 1)]
+    query_lens = [3] + [r.choice([0, 1, 1, 3, 40]) for _ in range(batch - 1)]
+    entries, joins, n, rows = listed(lengths, query_lens, window=window)
+
+    starts = offsets(query_lens).tolist()
+    expected = list(zip(range(batch + 1), starts, [*query_lens, PADDING], [*lengths, 0], strict=True))
+    assert sorted((x.seq, x.q_start, x.q_len, x.kv_len) for x in entries) == expected
+    item, piece = 0, 0
+    for x in entries:
+        tiles = -(-x.q_len * (HEADS // KV_HEADS) // rows) * KV_HEADS
+        assert (x.first_item, x.stop_item) == (item, item + tiles * x.splits)
+        item = x.stop_item
+        if x.splits > 1:
+            assert joins.pop(0) == [x.q_start, piece, x.splits, x.q_len * HEADS] and x.first_piece == piece
+            piece += x.q_len * HEADS * x.splits
+    assert not joins and item <= n["most_items"] and 0 < piece <= n["pieces"]
