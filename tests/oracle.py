@@ -73,7 +73,7 @@ def paged_prefill(
         if causal:
             s = s.masked_fill(j > i, -math.inf)
         if window is not None:
-            s = s.masked_fill(i - j >= window, -math.inf)
+            s = s.masked_fill((i - j).abs() >= window, -math.inf)
 
         top = torch.maximum(s.amax(-1), sink).nan_to_num(nan=math.nan, neginf=0.0)
         weights = torch.exp(s - top[..., None])

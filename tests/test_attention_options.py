@@ -60,6 +60,19 @@ def test_windows_around_tile_edges(backend):
         check_attention(backend, attention_case([400, 1300, 4097], [400, 130, 2], window=window))
 
 
+@pytest.mark.parametrize("window", [1, 16, 40, 2**40])
+def test_window_without_causality(backend, window):
+    """With more queries than keys, the first lie before key 0, and the window decides which of them see it."""
+    check(backend, [5, 2, 23], window=window, causal=False)
+    check_attention(backend, attention_case([3, 0, 20], [50, 2, 21], window=window, causal=False))
+
+
+@never("interpreter")
+def test_two_sided_windows_around_tile_edges(backend):
+    for window in (2, 64, 65, 129, 1000):
+        check_attention(backend, attention_case([400, 1300, 4097], [400, 1400, 2], window=window, causal=False))
+
+
 def test_alibi_without_causality_is_symmetric(backend):
     check(backend, [5, 2, 23], alibi_slopes=SLOPES, causal=False)
 
@@ -161,7 +174,7 @@ def test_random_combination(backend, seed):
     choices = {"window": rng.randint(1, 300), "softcap": 10.0, "sinks": torch.randn(heads), "kv_layout": "HND"}
     choices.update(alibi_slopes=torch.rand(heads) / 8, k_scale=torch.rand(kv_heads), batch_invariant=True)
     settings = {name: value for name, value in choices.items() if rng.random() < 0.4}
-    if prefill and "window" not in settings:
+    if prefill:
         settings["causal"] = rng.random() < 0.6
     settings.update(heads=heads, kv_heads=kv_heads, d=rng.choice([16, 40, 64, 96]), dv=rng.choice([None, 24, 128]))
     settings.update(page=rng.choice([1, 3, 16, 64, 100]), dtype=rng.choice([F32, F16, BF16]))

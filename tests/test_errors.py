@@ -138,7 +138,6 @@ def test_size_mismatch_names_both_arguments(operator, name, axis, other):
         *[("paged_decode", {"window": value}, ValueError) for value in (0, -1)],
         *[("paged_decode", {"window": value}, TypeError) for value in (2.0, True)],
         *[("paged_decode", {"softcap": value}, ValueError) for value in (0.0, -1.0, math.nan, 1e39, 1e-50, 10**400)],
-        ("paged_prefill", {"window": 4, "causal": False}, ValueError),
         ("paged_prefill", {"causal": None}, TypeError),
         ("paged_prefill", {"cu_seqlens_q": None}, TypeError),
         ("paged_decode", {"scale": math.inf}, ValueError),

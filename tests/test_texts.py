@@ -66,7 +66,6 @@ def test_error_messages():
         message("paged_decode", window=0),
         message("paged_decode", k_scale=torch.ones(3)),
         message("paged_decode", kv_layout="BNSD"),
-        message("paged_prefill", window=8, causal=False),
         message("paged_prefill", cu_seqlens_q=ints([0, 5, 4, 6])),
         message("paged_cache_load", seq_starts=ints([30, 0, 0])),
         message("paged_cache_store", slot_mapping=ints([0, 144, 1])),
@@ -91,7 +90,6 @@ TypeError: block_table must be int32, int64 or uint32, got float32
 ValueError: window must be at least 1, or None for no window, got 0
 ValueError: k_scale must hold 1 value, or one for each of the cache's 2 KV heads, got [3]
 ValueError: kv_layout must be 'NHD' or 'HND', got 'BNSD'
-ValueError: window needs causal=True, got window=8 with causal=False
 ValueError: cu_seqlens_q[2] must be at least the offset before it, got 4
 ValueError: (seq_starts + context_lens)[0] must be in 0..64 (a row of block_table holds 4 pages of 16), got 67
 IndexError: slot_mapping[1] must be negative or one of the cache's 144 slots, got 144

@@ -68,6 +68,13 @@ def test_not_causal_and_split(backend, d, dtype):
     check_attention(backend, attention_case([6001, 3, 0], [5, 70, 2], d=d, dtype=dtype, causal=False))
 
 
+@SIZES
+def test_a_window_on_both_sides(backend, d, dtype):
+    for window in (1, 5, 128, 300, 3000):
+        for lengths, query_lens in ([1000, 37, 0, 261, 2], [900, 2, 1, 700, 5]), ([9000], [40]):
+            check_attention(backend, attention_case(lengths, query_lens, d=d, dtype=dtype, window=window, causal=False))
+
+
 @pytest.mark.parametrize("batch", [31, 32, 127, 128, 300])
 def test_the_work_list_at_its_group_sizes(backend, batch):
     generator = random.Random(batch)

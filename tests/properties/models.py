@@ -66,7 +66,7 @@ def _attention(r, backend, ragged, usual):
     m.heads = m.kv_heads * r.choice([1, 1, 2, 3, 4, 7, 8, 16] + [33, 65, 130] * (m.kv_heads < 4 and not backend.slow))
     m.options = _some(r, 0.3, window=r.choice([1, 5, 130, 300, 600, 2000]), softcap=r.choice([0.5, 30.0]))
     m.options |= _some(r, 0.3, kv_layout="HND") | _some(r, 0.7, return_lse=True)
-    if ragged and "window" not in m.options:
+    if ragged:
         m.options |= _some(r, 0.25, causal=False)
     m.extras = _some(r, 0.3, sinks=True, value_block_table=True, scale=r.choice([0.3, 1.5])) | _scales(r, 0.3)
     if usual:

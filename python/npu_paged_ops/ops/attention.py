@@ -43,7 +43,7 @@ def paged_prefill(
         s = scale * k_scale * q.k                    scale defaults to D ** -0.5
         s = softcap * tanh(s / softcap)
         s = s - alibi_slopes[h] * |i - j| + bias[t, h, j]
-        s = -inf unless i - window < j <= i          where `causal`
+        s = -inf unless |i - j| < window, and j <= i where `causal`
         lse = log(sum_j exp(s) + exp(sinks[h]))      float32 [T, H]
         out = v_scale * sum_j exp(s - lse) * v
 
@@ -204,8 +204,6 @@ def _check_options(call: AttentionProblem) -> None:
         raise ValueError(f"softcap must be positive, or None for no cap, got {call.softcap}")
     if call.window is not None and surely(call.window < 1):
         raise ValueError(f"window must be at least 1, or None for no window, got {call.window}")
-    if call.window is not None and not call.causal:
-        raise ValueError(f"window needs causal=True, got window={call.window} with causal=False")
     for name, per_head in (("sinks", call.sinks), ("alibi_slopes", call.alibi_slopes)):
         if per_head is not None:
             _checks.dtype(name, per_head, _checks.PER_HEAD_DTYPES)
