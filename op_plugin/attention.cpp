@@ -73,7 +73,7 @@ void PagedAttention(const at::Tensor& query, const at::Tensor& keyCache, const a
     args.valueBlocks = valueCache.size(0);
     const int32_t valueCapacity = args.valueBlocks == 0 ? 0 : Capacity(valueTable.value_or(table), valueCache);
     args.capacity = std::min<int64_t>({args.capacity, valueCapacity, bias ? bias->size(2) : valueCapacity});
-    args.window = window && *window < args.capacity ? *window : 0;
+    args.window = std::clamp<int64_t>(window.value_or(0), 0, INT32_MAX);  // no query is that far from a key
     args.causal = causal;
     args.scoreFactor = scoreFactor;
     args.valueFactor = valueFactor;

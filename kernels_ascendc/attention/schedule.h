@@ -10,6 +10,19 @@
 
 namespace npo {
 
+struct Interval {
+    uint32_t lo, hi;
+};
+
+// The one visibility rule: the query at `position` sees lo <= j < hi of `keys`, with j counted from their first.
+__aicore__ inline Interval Visible(const NpoAttentionArgs& args, int64_t position, const Range& keys) {
+    const int64_t i = position - keys.first;
+    const uint32_t lo = args.window > 0 ? Within<int64_t>(i - args.window + 1, 0, keys.count) : 0;
+    const int32_t ahead = args.causal ? 1 : args.window;
+    const uint32_t hi = ahead > 0 ? Within<int64_t>(i + ahead, 0, keys.count) : keys.count;
+    return {lo, hi};
+}
+
 // Queries on one KV head. Row r is token r / heads.count, head r % heads.count.
 struct Tile {
     Range tokens;  // rows of the query tensor
@@ -66,11 +79,10 @@ public:
     }
 
     __aicore__ inline bool Next(Step& step) {
-        const bool first = left_.count == 0;
-        if (first && !NextPiece()) {
+        step_.first = left_.count == 0;
+        if (step_.first && !NextPiece()) {
             return false;
         }
-        step_.first = first;
         step_.keys = {left_.first, Least(left_.count, args_.tiling.stepKeys)};
         left_ = {left_.first + step_.keys.count, left_.count - step_.keys.count};
         step_.last = left_.count == 0;
@@ -127,15 +139,13 @@ private:
     }
 
     __aicore__ inline int32_t Position(uint32_t token) const {
-        return length_ - static_cast<int32_t>(queries_.count - token);
+        return static_cast<int32_t>(length_) - static_cast<int32_t>(queries_.count - token);
     }
 
-    // The keys that any query of the tile at `token` sees.
-    __aicore__ inline Range Visible(uint32_t token) const {
-        const int64_t position = Position(token);
-        const int64_t stop = args_.causal ? Most<int64_t>(position + TokensFrom(token), 0) : length_;
-        const int64_t start = args_.window > 0 ? Most<int64_t>(position - args_.window + 1, 0) : 0;
-        return {static_cast<uint32_t>(start), static_cast<uint32_t>(stop - start)};
+    // The keys that any query of the tile at `token` sees. Neither lo nor hi falls from one query to the next.
+    __aicore__ inline Range KeysOfTile(uint32_t token) const {
+        const uint32_t lo = Visible(args_, Position(token), {0, length_}).lo;
+        return {lo, Visible(args_, Position(token + TokensFrom(token) - 1), {0, length_}).hi - lo};
     }
 
     // A lane is all the sequence's tiles on one run of heads. Its lanes cost the same.
@@ -143,7 +153,7 @@ private:
         int64_t cost = 0;
         for (uint32_t token = 0; token < queries_.count; token += args_.tiling.tileTokens) {
             const int64_t weight = Weight(TokensFrom(token));
-            cost += Overhead(weight) + Units(Visible(token)) * weight;
+            cost += Overhead(weight) + Units(KeysOfTile(token)) * weight;
         }
         return cost;
     }
@@ -204,7 +214,7 @@ private:
 
     // A unit belongs to the core in whose stretch it starts. A tile that may not be cut goes where its middle is.
     __aicore__ inline bool ClaimTile() {
-        const Range keys = Visible(token_);
+        const Range keys = KeysOfTile(token_);
         const int64_t units = Units(keys);
         const int64_t weight = Weight(TokensFrom(token_));
         int64_t low = cursor_ + Overhead(weight);
@@ -252,7 +262,7 @@ private:
 
     int32_t seq_ = 0;
     Range queries_{};
-    int32_t length_ = 0;
+    uint32_t length_ = 0;
     uint32_t lane_ = 0;
     uint32_t token_ = 0;
 

@@ -63,9 +63,7 @@ public:
         if (Given(args_.bias)) {
             AddBias(s, row);
         }
-        if (args_.causal) {
-            Mask(s, row);
-        }
+        Mask(s, row);
     }
 
 private:
@@ -110,7 +108,7 @@ private:
         const Rows<float> distance = Temporary(s, 0);
         const Rows<float> columns{columns_, s.rows, s.cols, 0};
         Apply<Op::kSub>(distance, columns, Spread(blocks, Vector(tokens_[row], s.rows)));
-        Update<Op::kAdd>(distance, static_cast<float>(static_cast<int32_t>(keys_.first) - position_));
+        Update<Op::kAdd>(distance, static_cast<float>(static_cast<int32_t>(keys_.first - position_)));
         Update<Op::kAbs>(distance);
         Update<Op::kMul>(distance, Spread(blocks, Vector(slopes_[row], s.rows)));
         Update<Op::kSub>(s, distance);
@@ -147,22 +145,18 @@ private:
 
     // Overwrites hidden scores, so they may be anything. Most steps hide none.
     __aicore__ inline void Mask(const Rows<float>& s, uint32_t row) {
-        const int64_t cols = s.cols;
-        const int64_t first = static_cast<int64_t>(position_) - keys_.first;  // the first token's own column
-        const bool ahead = first + 1 < cols;
-        const bool behind = args_.window > 0 && first + part_.tokens.count > args_.window;
-        if (!ahead && !behind) {
+        const bool behind = Visible(args_, position_ + part_.tokens.count - 1, keys_).lo > 0;
+        if (!behind && Visible(args_, position_, keys_).hi == s.cols) {
             return;
         }
-        const uint32_t heads = part_.heads.count;
-        for (uint32_t done = 0, token = row / heads, run = 0; done < s.rows; done += run, ++token) {
-            run = Least((token + 1) * heads - row, s.rows) - done;
+        for (uint32_t done = 0, token = row / part_.heads.count, run = 0; done < s.rows; done += run, ++token) {
+            run = Least((token + 1) * part_.heads.count - row, s.rows) - done;
             const Rows<int32_t> rows = s.Slice(done, run).template Bits<int32_t>();
-            const int64_t stop = first + token + 1;
-            Hide(rows, Within<int64_t>(stop, 0, cols), cols);
+            const Interval seen = Visible(args_, position_ + token, keys_);
+            Hide(rows, seen.hi, s.cols);
             if (behind) {
                 AscendC::PipeBarrier<PIPE_V>();
-                Hide(rows, 0, Within<int64_t>(stop - args_.window, 0, cols));
+                Hide(rows, 0, seen.lo);
             }
         }
         AscendC::PipeBarrier<PIPE_V>();
@@ -186,7 +180,7 @@ private:
     LocalTensor<float> tokens_;   // and its token, counted from the part's first
     Tile part_{};
     Range keys_{};
-    int32_t position_ = 0;  // of the part's first token
+    int64_t position_ = 0;  // of the part's first token
     float factor_ = 0.0f;
 };
 
