@@ -10,19 +10,19 @@ namespace npo {
 
 enum Dtype : int32_t { kAbsent, kFloat32, kFloat16, kBFloat16, kInt8, kInt32, kUInt32, kInt64 };
 
-constexpr uint32_t kBlockBytes = 32;  // the unit of UB and L1 addresses
-constexpr uint32_t kCubeSide = 16;    // rows of a cube tile
+constexpr uint32_t kDataBlockBytes = 32;  // a DataBlock is the unit of UB and L1 addresses; a block is a cache page
+constexpr uint32_t kCubeSide = 16;        // rows of a fractal, the cube's unit
 
 // Buffer sizes that both the kernels and their tiling depend on.
 constexpr uint32_t kLoadSlotBytes = 40 * 1024;
 constexpr uint32_t kTokenSlotBytes = 16 * 1024;
 constexpr uint32_t kTableSlotValues = 1024;  // of cos, and of sin
-constexpr uint32_t kMaxVectorCols = 1024;    // a row of floats must span at most 255 blocks
+constexpr uint32_t kMaxVectorCols = 1024;    // a row of floats must span at most 255 DataBlocks
 constexpr uint32_t kMaxVectorRows = 128;
 constexpr uint32_t kMergeSlotValues = 4096;
-constexpr uint32_t kMaxTileRows = 128;  // of an attention tile, which two vector cores share
+constexpr uint32_t kMaxTileRows = 128;  // of a query tile, which two vector cores share
 constexpr uint32_t kMaxCoreRows = kMaxTileRows / 2;
-constexpr uint32_t kMaxStepKeys = 512;
+constexpr uint32_t kMaxKvTile = 512;
 constexpr uint32_t kAccumulatorValues = 16 * 1024;
 
 // A core's share of attention is at least this many units of `loadKeys` keys. Fewer would not repay a cut.
@@ -43,7 +43,7 @@ struct NpoTensor {
 };
 
 // How much of a [T, H, D] tensor one UB buffer takes.
-struct NpoBlocking {
+struct NpoChunk {
     uint32_t tokens;
     uint32_t heads;
     uint32_t cols;
@@ -53,7 +53,7 @@ struct NpoBlocking {
 struct NpoLoadPass {
     NpoTensor cache;
     NpoTensor rows;
-    NpoBlocking blocking;
+    NpoChunk chunk;
     uint32_t size;
 };
 
@@ -76,7 +76,7 @@ struct NpoTokenPass {
     NpoTensor source;  // [T, H, D]
     NpoTensor target;  // [T, H, D], or a cache if `paged`
     NpoTensor scale;   // one divisor a head
-    NpoBlocking blocking;
+    NpoChunk chunk;
     float divisor;  // if `scaled` without `scale`
     uint32_t heads;
     uint32_t size;
@@ -108,23 +108,23 @@ struct NpoMergeArgs {
     NpoTensor lseB;
     NpoTensor out;
     NpoTensor lse;
-    NpoBlocking blocking;
+    NpoChunk chunk;
     uint32_t tokens;
     uint32_t heads;
     uint32_t size;
 };
 
 struct NpoAttentionTiling {
-    uint32_t tileTokens;  // a tile is tileTokens x tileHeads queries of one sequence and one KV head
+    uint32_t tileTokens;  // a query tile is tileTokens x tileHeads queries of one sequence and one KV head
     uint32_t tileHeads;
     uint32_t loadKeys;  // keys in one slot of L1; a power of 2
-    uint32_t stepKeys;  // keys between two handovers of cube and vector cores
+    uint32_t kvTile;    // keys in a key tile: one step's, between two handovers of cube and vector cores
     uint32_t slots;
     uint32_t keyPitch;     // padded channels of a key, its rope part included
     uint32_t valuePitch;   // and of a value
     uint32_t chunkValues;  // scores that a vector core holds at once
     uint32_t cores;        // cube cores in the launch
-    uint32_t cuts;         // whether a tile's keys may be shared among cores
+    uint32_t splitKv;      // whether a tile's keys may be shared among cores
 
     // Workspace, in bytes. Each cube core has `coreBytes`; the offsets are within those.
     uint32_t rows;  // the most that a tile of this call can have, rounded up
@@ -161,7 +161,7 @@ struct NpoAttentionArgs {
     int32_t tokens;
     int32_t capacity;  // the longest context that the tables and the bias cover
     int32_t pageSize;
-    int32_t window;  // 0 for none
+    int32_t window;  // 0 for none. Only Visible reads this and `causal`
     uint32_t causal;
     uint32_t kvHeads;
     uint32_t group;  // query heads on a KV head

@@ -1,9 +1,9 @@
-// Decode, prefill and MLA. For each step of at most 512 keys:
+// Decode, prefill and MLA. For each step, which is a query tile and a key tile of at most 512 keys:
 //
 //   cube core      scores = Q K^T                    products = weights V
 //   vector cores                   weights = exp(...)                     result = decay * result + products
 //
-// The two kinds of core hand matrices over through the workspace, which is small enough to stay in L2.
+// The two kinds of core hand matrices over through ping-pong buffers in the workspace, which fits in L2.
 #include "attention/cube.h"
 #include "attention/softmax.h"
 

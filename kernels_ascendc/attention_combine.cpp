@@ -1,5 +1,5 @@
-// Joins the pieces of the tiles that attention cut. The cores that had the pieces share out the tile's rows, and add
-// the pieces in the order of their keys.
+// The second half of split-KV: joins the pieces of the tiles that attention cut. The cores that had the pieces share
+// out the tile's rows, and add the pieces in the order of their keys.
 //
 // This is a kernel of its own because a barrier across all cores can deadlock when two streams each hold some of them.
 #include "attention/result.h"
@@ -45,7 +45,7 @@ private:
         return Workspace(args_, cores.first + piece).Partial(half_, Workspace::PartialIndex(phase, piece > 0));
     }
 
-    __aicore__ inline Totals OfPiece(uint32_t piece, uint32_t rows) const {
+    __aicore__ inline RowStats OfPiece(uint32_t piece, uint32_t rows) const {
         return {Vector(pieces_[2 * piece * kMaxCoreRows], rows), Vector(pieces_[(2 * piece + 1) * kMaxCoreRows], rows)};
     }
 
@@ -58,30 +58,30 @@ private:
         const uint32_t firstRow = tile.FirstRowOf(part);
         Fence<HardEvent::V_MTE2>();
         for (uint32_t piece = 0; piece < cores.count; ++piece) {
-            const Rows<float> both{OfPiece(piece, rows).max.data, 2, rows, kMaxCoreRows};
+            const Rows<float> both{OfPiece(piece, rows).peak.data, 2, rows, kMaxCoreRows};
             MoveRows<Way::kIn>(both, Partial(cores, piece, phase), firstRow, kMaxCoreRows);
         }
         Fence<HardEvent::MTE2_V>();
 
-        const Totals totals{Vector(state_, rows), Vector(state_[kMaxCoreRows], rows)};
-        Fill(totals.max, kLowest);
-        Fill(totals.sum, 0.0f);
+        const RowStats stats{Vector(state_, rows), Vector(state_[kMaxCoreRows], rows)};
+        Fill(stats.peak, kLowest);
+        Fill(stats.total, 0.0f);
         Fill(result_.Values(rows), 0.0f);
         for (uint32_t piece = 0; piece < cores.count; ++piece) {
-            Update<Op::kMax>(totals.max, OfPiece(piece, rows).max);
+            Update<Op::kMax>(stats.peak, OfPiece(piece, rows).peak);
         }
         const uint32_t offset = 2 * kMaxCoreRows + firstRow * args_.tiling.valuePitch;
         for (uint32_t piece = 0; piece < cores.count; ++piece) {
-            const Totals own = OfPiece(piece, rows);
-            const Rows<float>& weight = own.max;
-            Update<Op::kSub>(weight, totals.max);
+            const RowStats own = OfPiece(piece, rows);
+            const Rows<float>& weight = own.peak;
+            Update<Op::kSub>(weight, stats.peak);
             Update<Op::kExp>(weight);
-            Update<Op::kMul>(own.sum, weight);
-            Update<Op::kAdd>(totals.sum, own.sum);
-            Spread(result_.blocks, weight);
+            Update<Op::kMul>(own.total, weight);
+            Update<Op::kAdd>(stats.total, own.total);
+            Spread(result_.perRow, weight);
             result_.Take(Partial(cores, piece, phase)[offset], rows, Mode::kAddWeighted);
         }
-        result_.Write(part, totals);
+        result_.Write(part, stats);
     }
 
     const NpoAttentionArgs& args_;

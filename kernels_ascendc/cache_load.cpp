@@ -15,12 +15,12 @@ public:
           ring_(ub_, 4, kLoadSlotBytes) {}
 
     __aicore__ inline void Run() {
-        uint32_t total = 0;
+        uint32_t allRows = 0;
         uint32_t taken = 0;
         for (int32_t seq = 0; seq < args_.batch; ++seq) {
-            total += NextRows(seq, taken).count;
+            allRows += NextRows(seq, taken).count;
         }
-        const Range own = OwnPart(total);
+        const Range own = OwnPart(allRows);
         const uint32_t stop = own.first + own.count;
 
         uint32_t before = 0;  // tokens of earlier sequences
@@ -59,7 +59,7 @@ private:
     }
 
     __aicore__ inline void Copy(const NpoLoadPass& pass, int32_t seq, int64_t token, const Range& rows) {
-        const NpoBlocking& most = pass.blocking;
+        const NpoChunk& most = pass.chunk;
         for (uint32_t done = 0; done < rows.count; done += most.tokens) {
             const uint32_t tokens = Least(most.tokens, rows.count - done);
             for (uint32_t head = 0; head < args_.heads; head += most.heads) {

@@ -28,7 +28,7 @@ int LaunchMerge(uint32_t cores, void* stream, NpoMergeArgs args) {
 
 int LaunchAttention(void* stream, NpoAttentionArgs args) {
     const int status = ACLRT_LAUNCH_KERNEL(npo_attention)(args.tiling.cores, stream, &args);
-    if (status != 0 || !args.tiling.cuts) {
+    if (status != 0 || !args.tiling.splitKv) {
         return status;
     }
     return ACLRT_LAUNCH_KERNEL(npo_attention_combine)(2 * args.tiling.cores, stream, &args);

@@ -11,18 +11,18 @@ public:
           ub_(TPosition::VECCALC),
           in_(ub_, 4, kMergeSlotValues * sizeof(T)),
           out_(ub_, 2, kMergeSlotValues * sizeof(T)),
-          max_(ub_.Take<float>(kMaxVectorRows)),
-          sum_(ub_.Take<float>(kMaxVectorRows)) {
+          peak_(ub_.Take<float>(kMaxVectorRows)),
+          total_(ub_.Take<float>(kMaxVectorRows)) {
         for (uint32_t i = 0; i < 2; ++i) {
             parts_[i].lse = ub_.Take<float>(kMaxVectorRows);
-            parts_[i].weights.data = ub_.Take<float>(kMaxVectorRows * kBlockFloats);
-            parts_[i].present.data = ub_.Take<int32_t>(kMaxVectorRows * kBlockFloats);
+            parts_[i].weights.data = ub_.Take<float>(kMaxVectorRows * kDataBlockFloats);
+            parts_[i].present.data = ub_.Take<int32_t>(kMaxVectorRows * kDataBlockFloats);
             parts_[i].wide = ub_.Take<float>(kMergeSlotValues);
         }
     }
 
     __aicore__ inline void Run() {
-        const NpoBlocking& most = args_.blocking;
+        const NpoChunk& most = args_.chunk;
         const Range own = OwnPart(args_.tokens);
         for (uint32_t done = 0; done < own.count; done += most.tokens) {
             tokens_ = {own.first + done, Least(most.tokens, own.count - done)};
@@ -52,16 +52,16 @@ private:
         MoveTokens<way>(local, heads_.count, Global<U>(x), PlaceOf(x, tokens_.first, heads_.first, col));
     }
 
-    // An LSE may have any strides, so each value travels in a block of its own.
+    // An LSE may have any strides, so each value travels in a DataBlock of its own.
     __aicore__ inline void LoadLse(const Part& part, const NpoTensor& lse) {
         const uint32_t slot = in_.Acquire();
-        const Rows<float> blocks{in_.template At<float>(slot), rows_, 1, kBlockFloats};
-        Move<Way::kIn>(blocks, lse, 0);
+        const Rows<float> perRow{in_.template At<float>(slot), rows_, 1, kDataBlockFloats};
+        Move<Way::kIn>(perRow, lse, 0);
         Fence<HardEvent::MTE2_V>();
-        Reduce<Op::kAdd>(Vector(part.lse, rows_), blocks, part.wide);  // a masked maximum is not known to keep -inf
+        Reduce<Op::kAdd>(Vector(part.lse, rows_), perRow, part.wide);  // a masked maximum is not known to keep -inf
         in_.Release(slot);
 
-        const Rows<int32_t> flags = Vector(sum_, rows_).template Bits<int32_t>();
+        const Rows<int32_t> flags = Vector(total_, rows_).template Bits<int32_t>();
         Apply<Op::kMin>(flags, Vector(part.lse, rows_).template Bits<int32_t>(), 0);  // or inf and NaN would overflow
         Update<Op::kAdd>(flags, -kMinusInfinityBits);
         Update<Op::kMax>(flags, -1);
@@ -75,29 +75,29 @@ private:
         LoadLse(parts_[1], args_.lseB);
         const Rows<float> a = Vector(parts_[0].lse, rows_);
         const Rows<float> b = Vector(parts_[1].lse, rows_);
-        const Rows<float> max = Vector(max_, rows_);
-        const Rows<float> sum = Vector(sum_, rows_);
-        Apply<Op::kMax>(max, a, b);
-        Update<Op::kMax>(max, kLowest);  // so that two empty parts give exp(-inf), not NaN
-        Update<Op::kSub>(a, max);
-        Update<Op::kSub>(b, max);
+        const Rows<float> peak = Vector(peak_, rows_);
+        const Rows<float> total = Vector(total_, rows_);
+        Apply<Op::kMax>(peak, a, b);
+        Update<Op::kMax>(peak, kLowest);  // so that two empty parts give exp(-inf), not NaN
+        Update<Op::kSub>(a, peak);
+        Update<Op::kSub>(b, peak);
         Update<Op::kExp>(a);
         Update<Op::kExp>(b);
-        Apply<Op::kAdd>(sum, a, b);
+        Apply<Op::kAdd>(total, a, b);
 
         const Rows<float> lse = Vector(parts_[0].wide, rows_);
-        Convert(lse, sum);
+        Convert(lse, total);
         Update<Op::kLn>(lse);
-        Update<Op::kAdd>(lse, max);
+        Update<Op::kAdd>(lse, peak);
         const uint32_t slot = out_.Acquire();
-        const PerRow<float> blocks = Spread(out_.template At<float>(slot), lse);
+        const PerRow<float> perRow = Spread(out_.template At<float>(slot), lse);
         Fence<HardEvent::V_MTE3>();
-        Move<Way::kOut>(Rows<float>{blocks.data, rows_, 1, kBlockFloats}, args_.lse, 0);
+        Move<Way::kOut>(Rows<float>{perRow.data, rows_, 1, kDataBlockFloats}, args_.lse, 0);
         out_.Release(slot);
 
-        Update<Op::kMax>(sum, kTiny);
-        Update<Op::kDiv>(a, sum);
-        Update<Op::kDiv>(b, sum);
+        Update<Op::kMax>(total, kTiny);
+        Update<Op::kDiv>(a, total);
+        Update<Op::kDiv>(b, total);
         Spread(parts_[0].weights.data, a);
         Spread(parts_[1].weights.data, b);
     }
@@ -130,8 +130,8 @@ private:
     Arena ub_;
     Ring<HardEvent::V_MTE2> in_;
     Ring<HardEvent::MTE3_V> out_;
-    LocalTensor<float> max_;
-    LocalTensor<float> sum_;
+    LocalTensor<float> peak_;
+    LocalTensor<float> total_;
     Part parts_[2];
     Range tokens_{};
     Range heads_{};

@@ -14,7 +14,7 @@ NpoTensor InBytes(const char* name, const at::Tensor& x) {
 
 NpoLoadPass LoadPass(const char* cacheName, const at::Tensor& cache, const char* name, const at::Tensor& rows) {
     const uint32_t size = Count("the bytes of a head", cache.size(3) * cache.element_size());
-    return {InBytes(cacheName, cache), InBytes(name, rows), BlockLoad(Count("the head count", cache.size(2)), size),
+    return {InBytes(cacheName, cache), InBytes(name, rows), ChunkLoad(Count("the head count", cache.size(2)), size),
             size};
 }
 

@@ -19,7 +19,7 @@ void Merge(const at::Tensor& outA, const at::Tensor& lseA, const at::Tensor& out
     if (lse.numel() == 0) {
         return;
     }
-    args.blocking = BlockMerge(args.heads, args.size);
+    args.chunk = ChunkMerge(args.heads, args.size);
     const Device device(out);
     const uint64_t tokenBytes = 2 * out.size(1) * out.size(2) * out.element_size();
     const uint32_t cores = CoresForTokens(args.tokens, tokenBytes, device.VectorCores());

@@ -47,8 +47,7 @@ void Passes::Add(NpoTokenPass pass, const at::Tensor& x, int64_t size) {
     pass.heads = Count("the head count", x.size(1));
     pass.size = Count("the head size", size);
     if (pass.heads > 0 && pass.size > 0) {
-        pass.blocking =
-            BlockTokens(pass.heads, pass.size, x.element_size(), pass.rotated ? args_.pairs : 0, pass.scaled);
+        pass.chunk = ChunkTokens(pass.heads, pass.size, x.element_size(), pass.rotated ? args_.pairs : 0, pass.scaled);
         args_.pass[args_.passes++] = pass;
         tokenBytes_ += x.size(1) * size * x.element_size();
     }

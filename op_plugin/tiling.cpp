@@ -23,12 +23,12 @@ uint32_t PadTo(uint32_t a, uint32_t multiple) {
 }
 
 // The size of the fewest equal parts that have at most `most` each.
-uint32_t EvenSize(uint32_t total, uint32_t most) {
-    return DivUp(total, DivUp(total, most));
+uint32_t EvenSize(uint32_t items, uint32_t most) {
+    return DivUp(items, DivUp(items, most));
 }
 
 // For a buffer of `rows` rows. It takes several tokens only if it takes all their heads.
-NpoBlocking Block(uint32_t heads, uint32_t cols, uint32_t rows, uint32_t mostTokens) {
+NpoChunk Chunk(uint32_t heads, uint32_t cols, uint32_t rows, uint32_t mostTokens) {
     return {std::clamp(rows / heads, 1u, mostTokens), EvenSize(heads, rows), cols};
 }
 
@@ -51,13 +51,13 @@ void ShapeTile(NpoAttentionTiling& t, const AttentionShape& shape, uint32_t most
 // product to the other, so it has two steps there.
 void ShapeSteps(NpoAttentionTiling& t, const AttentionShape& shape, uint32_t mostRows) {
     const auto slotsBeside = [&](uint32_t rows) {
-        const uint32_t taken = rows * (t.keyPitch + t.stepKeys) * shape.elementBytes;
+        const uint32_t taken = rows * (t.keyPitch + t.kvTile) * shape.elementBytes;
         return (kL1Bytes - taken) / (t.loadKeys * std::max(t.keyPitch, t.valuePitch) * shape.elementBytes);
     };
-    t.loadKeys = kMaxStepKeys / 2;
+    t.loadKeys = kMaxKvTile / 2;
     do {
         t.loadKeys /= 2;
-        t.stepKeys = t.loadKeys * (shape.ropeSize > 0 ? 2 : 4);
+        t.kvTile = t.loadKeys * (shape.ropeSize > 0 ? 2 : 4);
     } while (slotsBeside(mostRows) < kLeastSlots);
     t.slots = std::min(slotsBeside(t.rows), kMaxSlots);
 }
@@ -68,16 +68,16 @@ void ChooseCores(NpoAttentionTiling& t, const AttentionShape& shape, uint32_t cu
     const uint64_t tiles = std::min<uint64_t>(perLane * shape.kvHeads * DivUp(shape.group, t.tileHeads), kUnlimited);
     const uint64_t units = 1 + DivUp(shape.capacity, t.loadKeys);  // with a tile's overhead
     t.cores = std::min<uint64_t>(DivUp(tiles * units, kLeastUnits), cubeCores);
-    t.cuts = !shape.batchInvariant && shape.capacity > t.loadKeys && t.cores > 1;
+    t.splitKv = !shape.batchInvariant && shape.capacity > t.loadKeys && t.cores > 1;
 }
 
 // kernels_ascendc/attention/workspace.h has the shapes.
 void LayOutWorkspace(NpoAttentionTiling& t, uint32_t elementBytes) {
     const uint32_t partial = 2 * kMaxCoreRows + t.rows / 2 * t.valuePitch;
-    t.weightsAt = 2 * t.rows * t.stepKeys * sizeof(float);
-    t.productsAt = t.weightsAt + 2 * t.rows * t.stepKeys * elementBytes;
+    t.weightsAt = 2 * t.rows * t.kvTile * sizeof(float);
+    t.productsAt = t.weightsAt + 2 * t.rows * t.kvTile * elementBytes;
     t.partialsAt = t.productsAt + 2 * t.rows * t.valuePitch * sizeof(float);
-    t.recordsAt = t.partialsAt + (t.cuts ? 2 * kPartialsPerCore * partial * sizeof(float) : 0);
+    t.recordsAt = t.partialsAt + (t.splitKv ? 2 * kPartialsPerCore * partial * sizeof(float) : 0);
     t.coreBytes = PadTo(t.recordsAt + 2 * kPartialsPerCore * kRecordWords * sizeof(int32_t), kLineBytes);
 }
 
@@ -88,29 +88,29 @@ uint32_t CoresForTokens(uint64_t tokens, uint64_t tokenBytes, uint32_t vectorCor
     return std::clamp<uint64_t>(DivUp(tokens, tokensEach), 1, vectorCores);
 }
 
-NpoBlocking BlockLoad(uint32_t heads, uint32_t headBytes) {
+NpoChunk ChunkLoad(uint32_t heads, uint32_t headBytes) {
     const uint32_t cols = std::min(headBytes, kLoadSlotBytes);
-    return Block(heads, cols, kLoadSlotBytes / PadTo(cols, kBlockBytes), kUnlimited);
+    return Chunk(heads, cols, kLoadSlotBytes / PadTo(cols, kDataBlockBytes), kUnlimited);
 }
 
-NpoBlocking BlockTokens(uint32_t heads, uint32_t size, uint32_t elementBytes, uint32_t pairs, bool scaled) {
+NpoChunk ChunkTokens(uint32_t heads, uint32_t size, uint32_t elementBytes, uint32_t pairs, bool scaled) {
     const uint32_t values = kTokenSlotBytes / elementBytes;
     const uint32_t cols = std::min(size, pairs > 0 || scaled ? kMaxVectorCols : values);
     const uint32_t rowPairs = std::min(pairs, cols / 2);
     const uint32_t half = PadTo(rowPairs, 16);  // a row is sorted into two padded halves and the rest
     const uint32_t pitch = PadTo(2 * half + cols - 2 * rowPairs, elementBytes == 1 ? 32 : 16);
     const uint32_t rows = std::min(values / pitch, scaled ? kMaxVectorRows : kUnlimited);
-    return Block(heads, cols, rows, pairs > 0 ? kTableSlotValues / half : kUnlimited);
+    return Chunk(heads, cols, rows, pairs > 0 ? kTableSlotValues / half : kUnlimited);
 }
 
-NpoBlocking BlockMerge(uint32_t heads, uint32_t size) {
+NpoChunk ChunkMerge(uint32_t heads, uint32_t size) {
     const uint32_t cols = std::clamp(size, 1u, kMaxVectorCols);
-    return Block(heads, cols, std::min(kMergeSlotValues / PadTo(cols, 16), kMaxVectorRows), kUnlimited);
+    return Chunk(heads, cols, std::min(kMergeSlotValues / PadTo(cols, 16), kMaxVectorRows), kUnlimited);
 }
 
 NpoAttentionTiling TileAttention(const AttentionShape& shape, uint32_t cubeCores) {
     NpoAttentionTiling t{};
-    t.keyPitch = PadTo(PadTo(shape.keySize, kBlockBytes / shape.elementBytes) + shape.ropeSize, kCubeSide);
+    t.keyPitch = PadTo(PadTo(shape.keySize, kDataBlockBytes / shape.elementBytes) + shape.ropeSize, kCubeSide);
     t.valuePitch = PadTo(shape.valueSize, kCubeSide);
     t.chunkValues = shape.scoreOptions || shape.elementBytes == sizeof(float) ? 4096 : 8192;
     const uint32_t mostRows = MostTileRows(t, shape.elementBytes);

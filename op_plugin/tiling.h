@@ -8,12 +8,12 @@ namespace npo {
 // Vector cores for `tokens` tokens of `tokenBytes` each: no more than have something worth starting for.
 uint32_t CoresForTokens(uint64_t tokens, uint64_t tokenBytes, uint32_t vectorCores);
 
-NpoBlocking BlockLoad(uint32_t heads, uint32_t headBytes);
+NpoChunk ChunkLoad(uint32_t heads, uint32_t headBytes);
 
 // `pairs` is 0 for a pass that does not rotate.
-NpoBlocking BlockTokens(uint32_t heads, uint32_t size, uint32_t elementBytes, uint32_t pairs, bool scaled);
+NpoChunk ChunkTokens(uint32_t heads, uint32_t size, uint32_t elementBytes, uint32_t pairs, bool scaled);
 
-NpoBlocking BlockMerge(uint32_t heads, uint32_t size);
+NpoChunk ChunkMerge(uint32_t heads, uint32_t size);
 
 struct AttentionShape {
     uint32_t elementBytes;
@@ -30,7 +30,7 @@ struct AttentionShape {
     bool batchInvariant;
 };
 
-// Whatever decides the order of a row's arithmetic depends on dtype, heads and head sizes alone, apart from cuts.
+// Whatever decides the order of a row's arithmetic depends on dtype, heads and head sizes alone, apart from split-KV.
 NpoAttentionTiling TileAttention(const AttentionShape& shape, uint32_t cubeCores);
 
 }  // namespace npo

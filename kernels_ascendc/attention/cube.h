@@ -22,7 +22,7 @@ public:
           l1_(TPosition::A1),
           cached_(l1_, tiling_.slots, tiling_.loadKeys * slotPitch_ * sizeof(T)),
           queries_(l1_, 1, tiling_.rows * tiling_.keyPitch * sizeof(T), 0),
-          weights_(l1_, 1, tiling_.rows * tiling_.stepKeys * sizeof(T), 1) {}
+          weights_(l1_, 1, tiling_.rows * tiling_.kvTile * sizeof(T), 1) {}
 
     __aicore__ inline void Run() {
         RunPipeline(args_, AscendC::GetBlockIdx(), *this);
@@ -53,7 +53,7 @@ public:
             Fence<HardEvent::MTE2_MTE1>();
             multiplier_.Begin(Most(rows, kLeastRows), keys.count);
             multiplier_.AddTransposed(q, Cached(slot), Latent() ? ropeAt_ + args_.ropeSize : args_.keySize);
-            multiplier_.End(scores[done], rows, tiling_.stepKeys);
+            multiplier_.End(scores[done], rows, tiling_.kvTile);
             if (!Latent()) {
                 cached_.Release(slot);
             }
@@ -80,7 +80,7 @@ public:
         const uint32_t rows = step.tile.RowCount();
         const L1Matrix<T> p = L1Matrix<T>::ByColumns(weights_.template At<T>(weights_.Acquire()), rows);
         for (uint32_t row = 0; row < Most(rows, kLeastRows); row += rows) {
-            p.Load(row, 0, rows, step.keys.count, workspace_.template Weights<T>(step.parity), 0, tiling_.stepKeys);
+            p.Load(row, 0, rows, step.keys.count, workspace_.template Weights<T>(step.parity), 0, tiling_.kvTile);
         }
         Fence<HardEvent::MTE2_MTE1>();
 

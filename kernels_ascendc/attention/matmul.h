@@ -11,7 +11,7 @@ constexpr uint32_t kMaxProductSide = 128;  // two such squares of floats fill L0
 // A matrix in L1, as fractals of 16 rows by 32 bytes.
 template <typename T>
 struct L1Matrix {
-    static constexpr uint32_t kWidth = kBlockBytes / sizeof(T);  // columns of a fractal
+    static constexpr uint32_t kWidth = kDataBlockBytes / sizeof(T);  // columns of a fractal
     static constexpr uint32_t kFractal = kFractalBytes / sizeof(T);
 
     LocalTensor<T> data;
@@ -56,7 +56,7 @@ struct L1Matrix {
     }
 };
 
-// Builds one product of at most 128 x 128 at a time in L0C. L0A, L0B and L0C are each double-buffered.
+// Builds one product of at most 128 x 128 at a time in L0C. L0A, L0B and L0C each have ping-pong buffers.
 template <typename T>
 class Multiplier {
 public:

@@ -6,16 +6,16 @@
 
 namespace npo {
 
-// A key's weight is exp(score - max) times this. Without it, float16 would round the weights under 2^-25 to 0, and a
-// long context has enough of them to matter. The sums and the products both carry it, so it cancels in their quotient.
+// A key's weight is exp(score - peak) times this. Without it, float16 would round the weights under 2^-25 to 0, and a
+// long context has enough of them to matter. Totals and products both carry it, so it cancels in their quotient.
 template <typename T>
 inline constexpr float kWeightGain = 1.0f;
 
 template <>
 inline constexpr float kWeightGain<half> = 32768.0f;
 
-// From score - max. Subtracting the gain's logarithm from the maximum instead would be free, but a large maximum rounds
-// it away, or up until the weights overflow.
+// From score - peak. Subtracting the gain's logarithm from the peak instead would be free, but a large peak rounds it
+// away, or up until the weights overflow.
 template <typename T>
 __aicore__ inline void Weigh(const Rows<float>& x) {
     constexpr float gain = kWeightGain<T>;
@@ -25,10 +25,10 @@ __aicore__ inline void Weigh(const Rows<float>& x) {
     }
 }
 
-// Of each row's scores so far. The maximum is never below kLowest, so a row with no visible key has sum 0, not NaN.
-struct Totals {
-    Rows<float> max;
-    Rows<float> sum;  // of the weights
+// Of each row's scores so far. The peak is never below kLowest, so a row with no visible key has total 0, not NaN.
+struct RowStats {
+    Rows<float> peak;   // the greatest
+    Rows<float> total;  // of the weights
 };
 
 // Owns the buffers through which all of a vector core's matrices come and go.
@@ -38,7 +38,7 @@ public:
     __aicore__ inline Result(const NpoAttentionArgs& args, Arena& ub)
         : in(ub, 2, args.tiling.chunkValues * sizeof(float)),
           out(ub, 2, args.tiling.chunkValues * sizeof(T)),
-          blocks(ub.Take<float>(kMaxCoreRows * kBlockFloats)),
+          perRow(ub.Take<float>(kMaxCoreRows * kDataBlockFloats)),
           args_(args),
           values_(ub.Take<float>(kAccumulatorValues)),
           scratch_(ub.Take<float>(3 * kMaxCoreRows)),
@@ -49,10 +49,10 @@ public:
     }
 
     __aicore__ inline void Scale(const Rows<float>& factors) {
-        Update<Op::kMul>(Values(factors.cols), Spread(blocks, factors));
+        Update<Op::kMul>(Values(factors.cols), Spread(perRow, factors));
     }
 
-    enum class Mode { kReplace, kAdd, kAddWeighted };  // the weights are in `blocks`
+    enum class Mode { kReplace, kAdd, kAddWeighted };  // the weights are in `perRow`
 
     // Takes in [rows, valuePitch] from global memory.
     __aicore__ inline void Take(const GlobalTensor<float>& source, uint32_t rows, Mode mode) {
@@ -63,7 +63,7 @@ public:
             MoveRows<Way::kIn>(chunk, source, row * chunk.pitch, chunk.pitch);
             Fence<HardEvent::MTE2_V>();
             if (mode == Mode::kAddWeighted) {
-                Update<Op::kMul>(chunk, PerRow<float>{blocks}.From(row));
+                Update<Op::kMul>(chunk, PerRow<float>{perRow}.From(row));
             }
             if (mode == Mode::kReplace) {
                 Convert(values, chunk);
@@ -74,18 +74,18 @@ public:
         }
     }
 
-    // Spoils `totals`.
-    __aicore__ inline void Write(const Tile& tile, const Totals& totals) {
+    // Spoils `stats`.
+    __aicore__ inline void Write(const Tile& tile, const RowStats& stats) {
         const uint32_t rows = tile.RowCount();
         if (Given(args_.sinks)) {
-            AddSinks(tile, totals);
+            AddSinks(tile, stats);
         }
         if (Given(args_.lse)) {
-            WriteLse(tile, totals);
+            WriteLse(tile, stats);
         }
         const Rows<float> values = Values(rows);
-        Update<Op::kMax>(totals.sum, kTiny);
-        Update<Op::kDiv>(values, Spread(blocks, totals.sum));
+        Update<Op::kMax>(stats.total, kTiny);
+        Update<Op::kDiv>(values, Spread(perRow, stats.total));
         if (Given(args_.valueScale)) {
             Update<Op::kMul>(values, args_.valueFactor * ReadFloat(args_.valueScale, tile.heads.first / args_.group));
         } else if (args_.valueFactor != 1.0f) {
@@ -117,7 +117,7 @@ public:
 
     Ring<HardEvent::V_MTE2> in;
     Ring<HardEvent::MTE3_V> out;
-    LocalTensor<float> blocks;  // scratch for Spread
+    LocalTensor<float> perRow;  // scratch for Spread
 
 private:
     __aicore__ inline Rows<float> Temporary(uint32_t index, uint32_t rows) const {
@@ -125,10 +125,10 @@ private:
     }
 
     // A sink is one more score, whose value is 0.
-    __aicore__ inline void AddSinks(const Tile& tile, const Totals& totals) {
+    __aicore__ inline void AddSinks(const Tile& tile, const RowStats& stats) {
         const uint32_t rows = tile.RowCount();
         const Rows<float> sinks = Temporary(0, rows);
-        const Rows<float> max = Temporary(1, rows);
+        const Rows<float> peak = Temporary(1, rows);
         const Rows<float> decay = Temporary(2, rows);
         Fence<HardEvent::V_S>();
         for (uint32_t h = 0; h < tile.heads.count; ++h) {
@@ -138,24 +138,24 @@ private:
             }
         }
         Fence<HardEvent::S_V>();
-        Apply<Op::kMax>(max, totals.max, sinks);
-        Apply<Op::kSub>(decay, totals.max, max);
+        Apply<Op::kMax>(peak, stats.peak, sinks);
+        Apply<Op::kSub>(decay, stats.peak, peak);
         Update<Op::kExp>(decay);
-        Update<Op::kSub>(sinks, max);
+        Update<Op::kSub>(sinks, peak);
         Weigh<T>(sinks);
-        Update<Op::kMul>(totals.sum, decay);
-        Update<Op::kAdd>(totals.sum, sinks);
-        Convert(totals.max, max);
+        Update<Op::kMul>(stats.total, decay);
+        Update<Op::kAdd>(stats.total, sinks);
+        Convert(stats.peak, peak);
         Scale(decay);
     }
 
-    __aicore__ inline void WriteLse(const Tile& tile, const Totals& totals) {
+    __aicore__ inline void WriteLse(const Tile& tile, const RowStats& stats) {
         const Rows<float> lse = Temporary(1, tile.RowCount());
-        Apply<Op::kMul>(lse, totals.sum, 1.0f / kWeightGain<T>);
+        Apply<Op::kMul>(lse, stats.total, 1.0f / kWeightGain<T>);
         Update<Op::kLn>(lse);
-        Update<Op::kAdd>(lse, totals.max);
+        Update<Op::kAdd>(lse, stats.peak);
         const uint32_t slot = out.Acquire();
-        const Rows<float> spread{Spread(out.template At<float>(slot), lse).data, lse.cols, 1, kBlockFloats};
+        const Rows<float> spread{Spread(out.template At<float>(slot), lse).data, lse.cols, 1, kDataBlockFloats};
         Fence<HardEvent::V_MTE3>();
         MoveTokens<Way::kOut>(spread, tile.heads.count, Global<float>(args_.lse),
                               PlaceOf(args_.lse, tile.tokens.first, tile.heads.first));

@@ -1,9 +1,9 @@
 // Which core attends to what, worked out on the device from the lengths.
 //
-// All tiles are laid end to end, each as long as its keys cost, and every cube core takes an equal stretch. A tile that
-// a boundary falls into is cut, and its pieces are combined afterwards. Sequences with few queries are bound by memory
-// and the others by arithmetic, so the two kinds are shared out separately, in two phases: the balance then does not
-// depend on what one costs relative to the other. A cube core and its vector cores each walk the same schedule.
+// Stream-K: query tiles are laid end to end, each as long as its keys cost, and every cube core takes an equal stretch.
+// A boundary inside a tile cuts its keys into pieces (split-KV), which are combined afterwards. Sequences with few
+// queries are bound by memory and the others by arithmetic, so each kind is shared out in a phase of its own, and their
+// relative cost does not affect the balance. A cube core and its vector cores each walk the same schedule.
 #pragma once
 
 #include "../common/base.h"
@@ -23,7 +23,7 @@ __aicore__ inline Interval Visible(const NpoAttentionArgs& args, int64_t positio
     return {lo, hi};
 }
 
-// Queries on one KV head. Row r is token r / heads.count, head r % heads.count.
+// A query tile, on one KV head. Row r is token r / heads.count, head r % heads.count.
 struct Tile {
     Range tokens;  // rows of the query tensor
     Range heads;
@@ -44,14 +44,14 @@ struct Tile {
     }
 };
 
-// A tile and some of its keys.
+// A query tile and one key tile.
 struct Step {
     Tile tile;
     int32_t seq;
     uint32_t kvHead;
     int32_t position;  // of the tile's first token in its sequence
     Range keys;        // empty for a tile that sees none
-    uint32_t parity;   // consecutive steps use different buffers
+    uint32_t parity;   // picks the step's ping-pong buffers
     bool first;        // of this core's piece of the tile
     bool last;
     Range cores;  // all that have a piece of the tile
@@ -73,7 +73,7 @@ public:
         Rewind();
         while (NextSequence()) {
             const uint32_t phase = PhaseOfSequence();
-            total_[phase] += LaneCost() * lanes_;
+            cost_[phase] += LaneCost() * lanes_;
             heaviest_[phase] = Most(heaviest_[phase], Weight(Least(queries_.count, args.tiling.tileTokens)));
         }
     }
@@ -83,7 +83,7 @@ public:
         if (step_.first && !NextPiece()) {
             return false;
         }
-        step_.keys = {left_.first, Least(left_.count, args_.tiling.stepKeys)};
+        step_.keys = {left_.first, Least(left_.count, args_.tiling.kvTile)};
         left_ = {left_.first + step_.keys.count, left_.count - step_.keys.count};
         step_.last = left_.count == 0;
         step_.parity ^= 1;
@@ -161,9 +161,9 @@ private:
     // Neighbouring cores take the phases in opposite orders, so that memory and cubes are busy at the same time.
     __aicore__ inline void BeginPhase() {
         const uint32_t phase = step_.phase = (phasesBegun_++ + core_) % kPhases;
-        share_ = Most(DivUp<int64_t>(total_[phase], args_.tiling.cores), kLeastUnits * heaviest_[phase]);
-        begin_ = Least(share_ * core_, total_[phase]);
-        end_ = Least(begin_ + share_, total_[phase]);
+        share_ = Most(DivUp<int64_t>(cost_[phase], args_.tiling.cores), kLeastUnits * heaviest_[phase]);
+        begin_ = Least(share_ * core_, cost_[phase]);
+        end_ = Least(begin_ + share_, cost_[phase]);
         cursor_ = begin_ < end_ ? 0 : end_;
         lane_ = lanes_;
         Rewind();
@@ -220,7 +220,7 @@ private:
         int64_t low = cursor_ + Overhead(weight);
         int64_t high = low + (units - 1) * weight;
         cursor_ = high + weight;
-        if (!args_.tiling.cuts) {
+        if (!args_.tiling.splitKv) {
             low = high = low + (units - 1) / 2 * weight;
         }
         if (high < begin_ || low >= end_) {
@@ -251,7 +251,7 @@ private:
     uint32_t headTiles_;
     uint32_t lanes_;
     uint32_t unitShift_ = 0;
-    int64_t total_[kPhases] = {0, 0};
+    int64_t cost_[kPhases] = {0, 0};
     int64_t heaviest_[kPhases] = {0, 0};
 
     uint32_t phasesBegun_ = 0;

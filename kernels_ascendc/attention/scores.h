@@ -15,15 +15,15 @@ public:
           scratch_(ub.Take<float>(args.softcap > 0.0f || Given(args.slopes) || Given(args.bias)
                                       ? 3 * args.tiling.chunkValues
                                       : kMaxCoreRows * kLanes)),
-          columns_(ub.Take<float>(kMaxStepKeys)),
+          columns_(ub.Take<float>(kMaxKvTile)),
           slopes_(ub.Take<float>(kMaxCoreRows)),
           tokens_(ub.Take<float>(kMaxCoreRows)) {
         if (Given(args.slopes)) {
-            for (int32_t i = 0; i < static_cast<int32_t>(kBlockFloats); ++i) {
+            for (int32_t i = 0; i < static_cast<int32_t>(kDataBlockFloats); ++i) {
                 columns_.SetValue(i, static_cast<float>(i));
             }
             Fence<HardEvent::S_V>();
-            Progress<float>({columns_, kMaxStepKeys / kBlockFloats, kBlockFloats, kBlockFloats}, 8.0f);
+            Progress<float>({columns_, kMaxKvTile / kDataBlockFloats, kDataBlockFloats, kDataBlockFloats}, 8.0f);
         }
     }
 
@@ -51,14 +51,14 @@ public:
         }
     }
 
-    // `s` holds the part's rows from `row` on. `blocks` is scratch for Spread.
-    __aicore__ inline void Adjust(const Rows<float>& s, uint32_t row, const LocalTensor<float>& blocks) {
+    // `s` holds the part's rows from `row` on. `perRow` is scratch for Spread.
+    __aicore__ inline void Adjust(const Rows<float>& s, uint32_t row, const LocalTensor<float>& perRow) {
         Update<Op::kMul>(s, factor_);
         if (args_.softcap > 0.0f) {
             Cap(s);
         }
         if (Given(args_.slopes)) {
-            SubtractDistances(s, row, blocks);
+            SubtractDistances(s, row, perRow);
         }
         if (Given(args_.bias)) {
             AddBias(s, row);
@@ -104,13 +104,13 @@ private:
         Update<Op::kAdd>(y, 135135.0f);
     }
 
-    __aicore__ inline void SubtractDistances(const Rows<float>& s, uint32_t row, const LocalTensor<float>& blocks) {
+    __aicore__ inline void SubtractDistances(const Rows<float>& s, uint32_t row, const LocalTensor<float>& perRow) {
         const Rows<float> distance = Temporary(s, 0);
         const Rows<float> columns{columns_, s.rows, s.cols, 0};
-        Apply<Op::kSub>(distance, columns, Spread(blocks, Vector(tokens_[row], s.rows)));
+        Apply<Op::kSub>(distance, columns, Spread(perRow, Vector(tokens_[row], s.rows)));
         Update<Op::kAdd>(distance, static_cast<float>(static_cast<int32_t>(keys_.first - position_)));
         Update<Op::kAbs>(distance);
-        Update<Op::kMul>(distance, Spread(blocks, Vector(slopes_[row], s.rows)));
+        Update<Op::kMul>(distance, Spread(perRow, Vector(slopes_[row], s.rows)));
         Update<Op::kSub>(s, distance);
     }
 
@@ -165,10 +165,10 @@ private:
     __aicore__ inline void Hide(const Rows<int32_t>& rows, uint32_t start, uint32_t stop) {
         const int32_t hidden = kMinusInfinityBits;
         while (start < stop) {
-            const uint32_t base = start / kBlockFloats * kBlockFloats;
+            const uint32_t base = start / kDataBlockFloats * kDataBlockFloats;
             const uint32_t end = Least(stop, base + kLanes);
             uint64_t mask[2] = {~0ull >> (kLanes - (end - start)) << (start - base), 0};
-            AscendC::Duplicate(rows.data[base], hidden, mask, rows.rows, 1, rows.pitch / kBlockFloats);
+            AscendC::Duplicate(rows.data[base], hidden, mask, rows.rows, 1, rows.pitch / kDataBlockFloats);
             start = end;
         }
     }

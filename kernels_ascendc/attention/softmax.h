@@ -25,7 +25,7 @@ public:
         Fill(Vector(records_, kRecordValues), 0);
         Fence<HardEvent::V_S>();
         RunPipeline(args_, core_, *this);
-        if (args_.tiling.cuts) {
+        if (args_.tiling.splitKv) {
             Fence<HardEvent::S_MTE3>();
             MoveRows<Way::kOut>(Vector(records_, kRecordValues), workspace_.Records(half_), 0, 0);
         }
@@ -37,14 +37,14 @@ public:
         const Tile part = step.tile.Part(half_, 2);
         const uint32_t rows = part.RowCount();
         if (step.keys.count == 0) {
-            Fill(State(step.parity, kMax, 0, rows), kLowest);
-            Fill(State(step.parity, kSum, 0, rows), 0.0f);
+            Fill(State(step.parity, kPeak, 0, rows), kLowest);
+            Fill(State(step.parity, kTotal, 0, rows), 0.0f);
             return;
         }
         rules_.Prepare(step, part);
         AscendC::CrossCoreWaitFlag(kScoresReady);
         const uint32_t pitch = PitchOf<T>(step.keys.count);
-        const uint32_t chunkRows = args_.tiling.chunkValues / pitch / kBlockFloats * kBlockFloats;
+        const uint32_t chunkRows = args_.tiling.chunkValues / pitch / kDataBlockFloats * kDataBlockFloats;
         for (uint32_t row = 0; row < rows; row += chunkRows) {
             Exponentiate(step, step.tile.FirstRowOf(part), Range{row, Least(chunkRows, rows - row)}, pitch);
         }
@@ -53,11 +53,11 @@ public:
 
         if (!step.first) {
             const Rows<float> decay = State(step.parity, kDecay, 0, rows);
-            const Rows<float> earlier = State(step.parity ^ 1, kSum, 0, rows);
-            Apply<Op::kSub>(decay, State(step.parity ^ 1, kMax, 0, rows), State(step.parity, kMax, 0, rows));
+            const Rows<float> earlier = State(step.parity ^ 1, kTotal, 0, rows);
+            Apply<Op::kSub>(decay, State(step.parity ^ 1, kPeak, 0, rows), State(step.parity, kPeak, 0, rows));
             Update<Op::kExp>(decay);
             Update<Op::kMul>(earlier, decay);
-            Update<Op::kAdd>(State(step.parity, kSum, 0, rows), earlier);
+            Update<Op::kAdd>(State(step.parity, kTotal, 0, rows), earlier);
         }
     }
 
@@ -81,43 +81,43 @@ public:
             result_.Take(workspace_.Products(step.parity)[offset], rows, step.first ? Mode::kReplace : Mode::kAdd);
         }
         if (step.last) {
-            const Totals totals{State(step.parity, kMax, 0, rows), State(step.parity, kSum, 0, rows)};
+            const RowStats stats{State(step.parity, kPeak, 0, rows), State(step.parity, kTotal, 0, rows)};
             if (step.cores.count == 1) {
-                result_.Write(part, totals);
+                result_.Write(part, stats);
             } else {
-                Spill(step, part, totals);
+                Spill(step, part, stats);
             }
         }
     }
 
 private:
     using Mode = typename Result<T>::Mode;
-    enum StateVector : uint32_t { kMax, kSum, kDecay, kStateVectors };
+    enum StateVector : uint32_t { kPeak, kTotal, kDecay, kStateVectors };
     static constexpr uint32_t kRecordValues = kPartialsPerCore * kRecordWords;
 
-    // Kept by parity, because a step begins before the one before it has finished.
+    // Ping-pong by parity, because a step begins before the one before it has finished.
     __aicore__ inline Rows<float> State(uint32_t parity, StateVector which, uint32_t row, uint32_t rows) const {
         return Vector(state_[(parity * kStateVectors + which) * kMaxCoreRows + row], rows);
     }
 
     // `rows` count from this core's first, which is row `firstRow` of the tile.
     __aicore__ inline void Exponentiate(const Step& step, uint32_t firstRow, const Range& rows, uint32_t pitch) {
-        const uint32_t stride = args_.tiling.stepKeys;
+        const uint32_t stride = args_.tiling.kvTile;
         const uint32_t offset = (firstRow + rows.first) * stride;
         const uint32_t in = result_.in.Acquire();
         const Rows<float> s{result_.in.template At<float>(in), rows.count, step.keys.count, pitch};
         MoveRows<Way::kIn>(s, workspace_.Scores(step.parity), offset, stride);
         Fence<HardEvent::MTE2_V>();
-        rules_.Adjust(s, rows.first, result_.blocks);
+        rules_.Adjust(s, rows.first, result_.perRow);
 
-        const Rows<float> max = State(step.parity, kMax, rows.first, rows.count);
-        Reduce<Op::kMax>(max, s, rules_.Scratch());
+        const Rows<float> peak = State(step.parity, kPeak, rows.first, rows.count);
+        Reduce<Op::kMax>(peak, s, rules_.Scratch());
         if (step.first) {
-            Update<Op::kMax>(max, kLowest);
+            Update<Op::kMax>(peak, kLowest);
         } else {
-            Update<Op::kMax>(max, State(step.parity ^ 1, kMax, rows.first, rows.count));
+            Update<Op::kMax>(peak, State(step.parity ^ 1, kPeak, rows.first, rows.count));
         }
-        Update<Op::kSub>(s, Spread(result_.blocks, max));
+        Update<Op::kSub>(s, Spread(result_.perRow, peak));
         Weigh<T>(s);
 
         const uint32_t out = result_.out.Acquire();
@@ -126,17 +126,17 @@ private:
         Fence<HardEvent::V_MTE3>();
         MoveRows<Way::kOut>(weights, workspace_.template Weights<T>(step.parity), offset, stride);
         result_.out.Release(out);
-        Reduce<Op::kAdd>(State(step.parity, kSum, rows.first, rows.count), s, rules_.Scratch());
+        Reduce<Op::kAdd>(State(step.parity, kTotal, rows.first, rows.count), s, rules_.Scratch());
         result_.in.Release(in);
     }
 
     // Leaves a piece of a cut tile for the combining kernel.
-    __aicore__ inline void Spill(const Step& step, const Tile& part, const Totals& totals) {
+    __aicore__ inline void Spill(const Step& step, const Tile& part, const RowStats& stats) {
         const uint32_t index = Workspace::PartialIndex(step.phase, core_ != step.cores.first);
         const GlobalTensor<float> partial = workspace_.Partial(half_, index);
         Fence<HardEvent::V_MTE3>();
-        MoveRows<Way::kOut>(totals.max, partial, 0, 0);
-        MoveRows<Way::kOut>(totals.sum, partial, kMaxCoreRows, 0);
+        MoveRows<Way::kOut>(stats.peak, partial, 0, 0);
+        MoveRows<Way::kOut>(stats.total, partial, kMaxCoreRows, 0);
         MoveRows<Way::kOut>(result_.Values(part.RowCount()), partial, 2 * kMaxCoreRows, args_.tiling.valuePitch);
         Fence<HardEvent::MTE3_V>();
 

@@ -13,22 +13,22 @@ constexpr uint16_t kProductsReady = 3;
 // What a vector core tells the combining kernel about a piece of a cut tile. No cores: there is no such piece.
 enum RecordWord : uint32_t { kFirstToken, kTokenCount, kFirstHead, kHeadCount, kFirstCore, kCoreCount, kUsedWords };
 
-// A cube core's part of the workspace. There are two of each matrix, for steps of either parity; no flag says that one
+// A cube core's part of the workspace. Each matrix has ping-pong buffers, picked by parity; no flag says that one
 // is free, because its writer has by then waited for a later result of its reader.
 class Workspace {
 public:
     __aicore__ inline Workspace(const NpoAttentionArgs& args, uint32_t core)
         : all_(args.workspace), tiling_(args.tiling), base_(static_cast<uint64_t>(core) * args.tiling.coreBytes) {}
 
-    // [rows, stepKeys]
+    // [rows, kvTile]
     __aicore__ inline GlobalTensor<float> Scores(uint32_t parity) const {
-        return Array<float>(0, parity, tiling_.rows * tiling_.stepKeys);
+        return Array<float>(0, parity, tiling_.rows * tiling_.kvTile);
     }
 
-    // [rows, stepKeys]
+    // [rows, kvTile]
     template <typename T>
     __aicore__ inline GlobalTensor<T> Weights(uint32_t parity) const {
-        return Array<T>(tiling_.weightsAt, parity, tiling_.rows * tiling_.stepKeys);
+        return Array<T>(tiling_.weightsAt, parity, tiling_.rows * tiling_.kvTile);
     }
 
     // [rows, valuePitch]
@@ -41,7 +41,7 @@ public:
         return 2 * phase + (continues ? 1 : 0);
     }
 
-    // kMaxCoreRows maxima, as many sums, then the unnormalized result, [rows / 2, valuePitch].
+    // kMaxCoreRows peaks, as many totals, then the unnormalized result, [rows / 2, valuePitch].
     __aicore__ inline GlobalTensor<float> Partial(uint32_t vectorCore, uint32_t index) const {
         const uint32_t count = 2 * kMaxCoreRows + tiling_.rows / 2 * tiling_.valuePitch;
         return Array<float>(tiling_.partialsAt, vectorCore * kPartialsPerCore + index, count);

@@ -45,14 +45,14 @@ struct Range {
 };
 
 // Part `index` of `parts` nearly equal ones. Earlier parts are the larger.
-__aicore__ inline Range EvenPart(uint32_t total, uint32_t index, uint32_t parts) {
-    const uint32_t each = total / parts;
-    const uint32_t extra = total % parts;
+__aicore__ inline Range EvenPart(uint32_t items, uint32_t index, uint32_t parts) {
+    const uint32_t each = items / parts;
+    const uint32_t extra = items % parts;
     return {index * each + Least(index, extra), each + (index < extra ? 1 : 0)};
 }
 
-__aicore__ inline Range OwnPart(uint32_t total) {
-    return EvenPart(total, AscendC::GetBlockIdx(), AscendC::GetBlockNum());
+__aicore__ inline Range OwnPart(uint32_t items) {
+    return EvenPart(items, AscendC::GetBlockIdx(), AscendC::GetBlockNum());
 }
 
 __aicore__ inline bool Given(const NpoTensor& x) {
@@ -123,7 +123,7 @@ public:
 
     __aicore__ inline uint32_t Reserve(uint32_t bytes) {
         const uint32_t address = used_;
-        used_ += PadTo(bytes, kBlockBytes);
+        used_ += PadTo(bytes, kDataBlockBytes);
         return address;
     }
 

@@ -5,7 +5,7 @@
 
 namespace npo {
 
-// Each row starts on a 32-byte block. What lies between `cols` and `pitch` is never computed on.
+// Each row starts on a DataBlock. What lies between `cols` and `pitch` is never computed on.
 template <typename T>
 struct Rows {
     LocalTensor<T> data;
@@ -59,7 +59,7 @@ __aicore__ inline void MoveRows(const Rows<T>& local, const GlobalTensor<T>& glo
     const int64_t gap = (stride - local.cols) * static_cast<int64_t>(sizeof(T));
     const uint32_t most = !oneBurst && gap >= 0 && gap <= kMaxGap ? kMaxBursts : 1;  // a gap is 32 bits, unsigned
     const uint32_t globalGap = most == 1 ? 0 : gap;
-    const uint32_t localGap = most == 1 ? 0 : (local.pitch - local.cols) * sizeof(T) / kBlockBytes;
+    const uint32_t localGap = most == 1 ? 0 : (local.pitch - local.cols) * sizeof(T) / kDataBlockBytes;
 
     AscendC::DataCopyExtParams params;
     params.blockLen = bytes;

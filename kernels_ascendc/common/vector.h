@@ -7,7 +7,7 @@ namespace npo {
 
 constexpr uint32_t kLanes = 64;  // 32-bit values in one repeat
 constexpr uint32_t kMaxRepeats = 255;
-constexpr uint32_t kBlockFloats = kBlockBytes / sizeof(float);
+constexpr uint32_t kDataBlockFloats = kDataBlockBytes / sizeof(float);
 constexpr float kLowest = -3.402823466e+38f;
 constexpr float kTiny = 1.175494351e-38f;
 constexpr int32_t kMinusInfinityBits = -0x800000;
@@ -15,12 +15,12 @@ constexpr int32_t kMinusInfinityBits = -0x800000;
 // A binary operation also takes a number as its second operand, except Sub and Div.
 enum class Op { kAdd, kSub, kMul, kDiv, kMax, kMin, kExp, kLn, kAbs, kCast, kFill };
 
-// A block for each row of a matrix, which holds that row's number eight times.
+// A DataBlock for each row of a matrix, which holds that row's number eight times.
 template <typename T>
 struct PerRow {
     LocalTensor<T> data;
 
-    __aicore__ inline PerRow From(uint32_t row) const { return {data[row * kBlockFloats]}; }
+    __aicore__ inline PerRow From(uint32_t row) const { return {data[row * kDataBlockFloats]}; }
 };
 
 namespace detail {
@@ -42,7 +42,7 @@ struct Strip {
 
     template <typename T>
     __aicore__ inline uint32_t Stride(const Rows<T>& x) const {
-        return (flat ? kLanes : x.pitch) * sizeof(T) / kBlockBytes;
+        return (flat ? kLanes : x.pitch) * sizeof(T) / kDataBlockBytes;
     }
 
     template <typename D, typename S>
@@ -56,12 +56,12 @@ struct Strip {
 
 template <Op op, typename T>
 __aicore__ inline void IssueBinary(const Strip& s, const Rows<T>& dst, const Rows<T>& a, const LocalTensor<T>& b,
-                                   uint32_t blockStride, uint32_t repeatStride) {
+                                   uint32_t dataBlockStride, uint32_t repeatStride) {
     AscendC::BinaryRepeatParams params;
     params.dstRepStride = s.Stride(dst);
     params.src0RepStride = s.Stride(a);
     params.src1RepStride = repeatStride;
-    params.src1BlkStride = blockStride;
+    params.src1BlkStride = dataBlockStride;
     const uint64_t mask = s.lanes;
     if constexpr (op == Op::kAdd) {
         AscendC::Add(s.Start(dst), s.Start(a), b, mask, s.repeats, params);
@@ -186,12 +186,12 @@ __aicore__ inline void Convert(const Rows<D>& dst, const Rows<S>& src) {
     }
 }
 
-// `blocks` needs room for the vector's length rounded up to 8, in blocks.
+// `perRow` needs room for the vector's length rounded up to 8, in DataBlocks.
 template <typename T>
-__aicore__ inline PerRow<T> Spread(const LocalTensor<T>& blocks, const Rows<T>& vector) {
-    AscendC::Brcb(blocks, vector.data, DivUp(vector.cols, kBlockFloats), AscendC::BrcbRepeatParams(1, 8));
+__aicore__ inline PerRow<T> Spread(const LocalTensor<T>& perRow, const Rows<T>& vector) {
+    AscendC::Brcb(perRow, vector.data, DivUp(vector.cols, kDataBlockFloats), AscendC::BrcbRepeatParams(1, 8));
     AscendC::PipeBarrier<PIPE_V>();
-    return {blocks};
+    return {perRow};
 }
 
 // The maximum or the sum of each row. Rows wider than a repeat are first folded into `scratch`, [rows, 64].
@@ -213,7 +213,7 @@ __aicore__ inline void Reduce(const Rows<float>& vector, const Rows<float>& x, c
         }
     }
     const int32_t mask = folded.cols;
-    const int32_t stride = folded.pitch / kBlockFloats;
+    const int32_t stride = folded.pitch / kDataBlockFloats;
     if constexpr (op == Op::kMax) {
         AscendC::WholeReduceMax(vector.data, folded.data, mask, x.rows, 1, 1, stride,
                                 AscendC::ReduceOrder::ORDER_ONLY_VALUE);

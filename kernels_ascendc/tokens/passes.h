@@ -41,7 +41,7 @@ private:
     static constexpr uint32_t kValues = kTokenSlotBytes / sizeof(T);
 
     __aicore__ inline void RunPass(const NpoTokenPass& pass, const Range& tokens) {
-        const uint32_t most = pass.blocking.cols;
+        const uint32_t most = pass.chunk.cols;
         const uint32_t pairs = pass.rotated ? args_.pairs : 0;
         if (pass.size <= most) {
             RunSpan(pass, Span{0, pass.size, {0, pairs}, pairs, false}, tokens);
@@ -60,7 +60,7 @@ private:
     }
 
     __aicore__ inline void RunSpan(const NpoTokenPass& pass, const Span& span, const Range& tokens) {
-        const NpoBlocking& most = pass.blocking;
+        const NpoChunk& most = pass.chunk;
         if (span.pairs.count > 0) {
             rotation_.Prepare(span, Least(most.tokens, tokens.count) * most.heads);
         }
@@ -103,8 +103,8 @@ private:
     __aicore__ inline void Move(const Rows<T>& x, const Span& span, uint32_t heads, const NpoTensor& tensor,
                                 Place place) {
         const GlobalTensor<T> global = Global<T>(tensor);
-        MoveTokens<way>(span.twoPieces ? x.Columns(0, span.pairs.count) : x, heads, global, place);
-        if (span.twoPieces) {
+        MoveTokens<way>(span.twoRuns ? x.Columns(0, span.pairs.count) : x, heads, global, place);
+        if (span.twoRuns) {
             place.offset += args_.pairs;
             MoveTokens<way>(x.Columns(span.apart, span.pairs.count), heads, global, place);
         }
@@ -114,14 +114,14 @@ private:
         const PerRow<float> divisors{work_[kValues]};
         if (Given(pass.scale)) {
             for (uint32_t h = 0; h < heads.count; ++h) {
-                Fill<float>({divisors.From(h).data, x.rows / heads.count, kBlockFloats, heads.count * kBlockFloats},
-                            ReadFloat(pass.scale, heads.first + h));
+                Fill({divisors.From(h).data, x.rows / heads.count, kDataBlockFloats, heads.count * kDataBlockFloats},
+                     ReadFloat(pass.scale, heads.first + h));
             }
         } else {
-            Fill(Vector(divisors.data, x.rows * kBlockFloats), pass.divisor);
+            Fill(Vector(divisors.data, x.rows * kDataBlockFloats), pass.divisor);
         }
-        for (uint32_t piece = 0; piece < (span.twoPieces ? 2 : 1); ++piece) {
-            const Rows<T> part = span.twoPieces ? x.Columns(piece * span.apart, span.pairs.count) : x;
+        for (uint32_t run = 0; run < (span.twoRuns ? 2 : 1); ++run) {
+            const Rows<T> part = span.twoRuns ? x.Columns(run * span.apart, span.pairs.count) : x;
             const Rows<float> wide = part.In(work_);
             Convert(wide, part);
             Update<Op::kDiv>(wide, divisors);

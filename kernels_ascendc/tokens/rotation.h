@@ -11,7 +11,7 @@ struct Span {
     uint32_t cols;
     Range pairs;     // columns of cos and sin; those channels come first in the row
     uint32_t apart;  // where the row holds the second halves of "neox" pairs
-    bool twoPieces;  // those halves are not next to the first ones in global memory
+    bool twoRuns;    // those halves are not next to the first ones in global memory
 };
 
 template <typename T>
@@ -27,7 +27,7 @@ public:
           sortOffsets_(ub.Take<int32_t>(kOffsets)),
           unsortOffsets_(ub.Take<int32_t>(kOffsets)) {}
 
-    // The vector unit needs both halves of the pairs in runs that start on a block. Where a row does not have them
+    // The vector unit needs both halves of the pairs in runs that start on a DataBlock. Where a row does not have them
     // so, Gather sorts it into [first halves | second halves | the rest] and back.
     __aicore__ inline void Prepare(const Span& span, uint32_t mostRows) {
         span_ = span;

@@ -111,7 +111,7 @@ void CheckPlacement(const Local& tensor) {
     if (core.Cube() == (tensor.memory == kUb)) {
         Fail("core", std::string("this kind of core has no ") + kMemoryNames[tensor.memory]);
     }
-    if (tensor.address % kBlock != 0 || tensor.end % kBlock != 0) {
+    if (tensor.address % kDataBlock != 0 || tensor.end % kDataBlock != 0) {
         Fail("alignment", "a LocalTensor must start and end on multiples of 32 bytes");
     }
     CheckRange("tileSize", tensor.end - tensor.address, 1, kWhole);
@@ -121,7 +121,7 @@ void CheckPlacement(const Local& tensor) {
     }
     LocalMemory& memory = core.memories[tensor.memory];
     memory.bytes.resize(kCapacity[tensor.memory]);
-    memory.shadows.resize(kCapacity[tensor.memory] / kBlock);
+    memory.shadows.resize(kCapacity[tensor.memory] / kDataBlock);
     memory.placed = std::max(memory.placed, tensor.end);
 }
 
@@ -133,7 +133,7 @@ void ScalarRead(const Local& from, void* value) {
     const Instruction op("GetValue", kScalar);
     const uint32_t size = SizeOf(from.type);
     op.Require(from, kUb, size, "the tensor");
-    op.Use(op.Read(from, 0), LowBits(size) << from.address % kBlock);
+    op.Use(op.Read(from, 0), LowBits(size) << from.address % kDataBlock);
     std::memcpy(value, op.Bytes(from, 0), size);
 }
 
@@ -141,7 +141,7 @@ void ScalarWrite(const Local& to, const void* value) {
     const Instruction op("SetValue", kScalar);
     const uint32_t size = SizeOf(to.type);
     op.Require(to, kUb, size, "the tensor");
-    op.Write(to, 0).written |= LowBits(size) << to.address % kBlock;
+    op.Write(to, 0).written |= LowBits(size) << to.address % kDataBlock;
     std::memcpy(op.Bytes(to, 0), value, size);
 }
 
@@ -211,7 +211,7 @@ void WaitCrossFlag(uint16_t id) {
     for (uint32_t sender = 0; sender < (core.Cube() ? 2 : 1); ++sender) {
         std::deque<Clock>& queue = core.flags[id][sender];
         if (queue.empty()) {
-            Block([&] { return !queue.empty(); }, "flag " + std::to_string(id));
+            WaitUntil([&] { return !queue.empty(); }, "flag " + std::to_string(id));
         }
         Learn(core, kScalar, queue.front());
         queue.pop_front();

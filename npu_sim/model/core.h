@@ -15,7 +15,7 @@
 
 namespace npu_sim {
 
-constexpr uint32_t kBlock = 32;
+constexpr uint32_t kDataBlock = 32;      // bytes. The model knows no cache pages, and its blocks are AscendC's
 constexpr uint32_t kWhole = 0xFFFFFFFF;  // every byte of a block
 constexpr uint32_t kEventIds = 6;
 constexpr uint32_t kFlagIds = 11;
@@ -44,7 +44,7 @@ struct LocalMemory {
 
 struct Core {
     uint32_t member = 0;  // 0 is the cube core, 1 and 2 its vector cores
-    uint32_t block = 0;
+    uint32_t block = 0;   // what GetBlockIdx returns
     bool initialized = false;
     bool fullFloats = false;  // HF32 is known to be off
     std::array<Clock, kAllPipes> known{};
@@ -66,7 +66,7 @@ Stamp GroupStart();  // earlier stamps are those of other groups of cores
 void NameInstruction(const char* name);
 
 // Lets the group's other cores run until `ready`.
-void Block(const std::function<bool()>& ready, const std::string& waitsFor);
+void WaitUntil(const std::function<bool()>& ready, const std::string& waitsFor);
 
 void CheckAllConsumed(const Core& core);
 std::string PipeName(uint32_t pipe);
@@ -102,7 +102,7 @@ public:
         if (x.address + offset >= x.end) {
             Fail("capacity", "an access goes past the end of its LocalTensor");
         }
-        return core.memories[x.memory].shadows[(x.address + offset) / kBlock];
+        return core.memories[x.memory].shadows[(x.address + offset) / kDataBlock];
     }
 
     void Overwrite(History& history) const {

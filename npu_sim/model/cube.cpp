@@ -7,7 +7,7 @@ namespace npu_sim {
 namespace {
 
 constexpr uint32_t kSide = 16;
-constexpr uint32_t kFractal = kSide * kBlock;
+constexpr uint32_t kFractal = kSide * kDataBlock;
 
 uint32_t DivUp(uint32_t a, uint32_t b) {
     return (a + b - 1) / b;
@@ -15,7 +15,7 @@ uint32_t DivUp(uint32_t a, uint32_t b) {
 
 void CheckLoad(const Instruction& op, const Local& dst, const Local& src, uint32_t count) {
     op.Require(dst, dst.memory == kL0a ? kL0a : kL0b, kFractal, "dst");
-    op.Require(src, kL1, kBlock, "src");
+    op.Require(src, kL1, kDataBlock, "src");
     CheckRange("repeatTimes", count, 1, 255);
 }
 
@@ -23,13 +23,13 @@ void CheckLoad(const Instruction& op, const Local& dst, const Local& src, uint32
 template <typename T>
 void Transpose(const Instruction& op, const Local& dst, uint64_t to, uint64_t dstStep, const Local& src,
                uint64_t from) {
-    constexpr uint32_t kWidth = kBlock / sizeof(T);
+    constexpr uint32_t kWidth = kDataBlock / sizeof(T);
     constexpr uint32_t kParts = kSide / kWidth;
     T square[kParts][kSide][kWidth];
     uint32_t written[kParts][kSide];
     uint32_t everywhere = kWhole;
     for (uint32_t i = 0; i < kParts * kSide; ++i) {
-        everywhere &= written[i / kSide][i % kSide] = op.Read(src, from + i * kBlock).written;
+        everywhere &= written[i / kSide][i % kSide] = op.Read(src, from + i * kDataBlock).written;
     }
     std::memcpy(square, op.Bytes(src, from), sizeof(square));
     for (uint32_t part = 0; part < kParts; ++part) {
@@ -43,9 +43,9 @@ void Transpose(const Instruction& op, const Local& dst, uint64_t to, uint64_t ds
                 const uint32_t source = written[line / kWidth][part * kWidth + i] >> line % kWidth * sizeof(T);
                 bits |= (source & LowBits(sizeof(T))) << i * sizeof(T);
             }
-            const uint64_t offset = to + part * dstStep + line * kBlock;
+            const uint64_t offset = to + part * dstStep + line * kDataBlock;
             op.Write(dst, offset).written = bits;
-            std::memcpy(op.Bytes(dst, offset), values, kBlock);
+            std::memcpy(op.Bytes(dst, offset), values, kDataBlock);
         }
     }
 }
@@ -53,21 +53,21 @@ void Transpose(const Instruction& op, const Local& dst, uint64_t to, uint64_t ds
 // `lines` rows of A, or columns of B, as floats, each padded to `pitch`.
 void Unpack(const Instruction& op, const Local& x, uint32_t lines, uint32_t k, uint32_t pitch, float* out) {
     const uint32_t size = SizeOf(x.type);
-    const uint32_t width = kBlock / size;
+    const uint32_t width = kDataBlock / size;
     const uint32_t deep = DivUp(k, width);
     const uint32_t across = DivUp(lines, kSide);
     for (uint32_t line = 0; line < lines; ++line) {
         for (uint32_t i = 0; i < deep; ++i) {
             const uint64_t fractal = x.memory == kL0a ? line / kSide * deep + i : i * across + line / kSide;
-            const uint64_t offset = fractal * kFractal + line % kSide * kBlock;
+            const uint64_t offset = fractal * kFractal + line % kSide * kDataBlock;
             op.Use(op.Read(x, offset), LowBits((k - i * width) * size));
             float* values = out + line * pitch + i * width;
             if (x.type == Type::kFloat) {
-                std::memcpy(values, op.Bytes(x, offset), kBlock);
+                std::memcpy(values, op.Bytes(x, offset), kDataBlock);
                 continue;
             }
             uint16_t bits[kSide];
-            std::memcpy(bits, op.Bytes(x, offset), kBlock);
+            std::memcpy(bits, op.Bytes(x, offset), kDataBlock);
             if (x.type == Type::kHalf) {
                 std::transform(bits, bits + kSide, values, [](uint16_t each) { return FromHalf(each); });
             } else {
@@ -128,7 +128,7 @@ void LoadFractals(const Local& dst, const Local& src, uint32_t count, uint32_t s
             Transpose<uint16_t>(op, dst, i * kFractal, 0, src, from);
             continue;
         }
-        for (uint32_t line = 0; line < kFractal; line += kBlock) {
+        for (uint32_t line = 0; line < kFractal; line += kDataBlock) {
             op.Write(dst, i * kFractal + line).written = op.Read(src, from + line).written;
         }
         std::memcpy(op.Bytes(dst, i * kFractal), op.Bytes(src, from), kFractal);
@@ -168,10 +168,10 @@ void Multiply(const Local& c, const Local& a, const Local& b, uint32_t m, uint32
     const bool selfOrdered = !fromZero && (m / kSide) * (n / kSide) >= 10;
     for (uint32_t group = 0; group < across; ++group) {
         const uint32_t cols = std::min(kSide, n - group * kSide);
-        const uint64_t base = uint64_t{group} * paddedM * 2 * kBlock;
+        const uint64_t base = uint64_t{group} * paddedM * 2 * kDataBlock;
         for (uint32_t block = 0; block < 2 * paddedM; ++block) {
             const uint32_t floats = block / 2 < m ? std::max<int32_t>(cols - block % 2 * 8, 0) : 0;
-            Shadow& shadow = op.Find(c, base + block * kBlock);
+            Shadow& shadow = op.Find(c, base + block * kDataBlock);
             if (selfOrdered && shadow.history.write % kAgents == op.stamp % kAgents) {
                 shadow.history.write = 0;
             }

@@ -7,7 +7,7 @@ namespace {
 constexpr uint8_t kFiller = 0xFF;  // NaN in every floating type
 
 void CheckBursts(const Instruction& op, const Local& local, const Bursts& bursts) {
-    op.Require(local, kUb, kBlock, "the local operand");
+    op.Require(local, kUb, kDataBlock, "the local operand");
     CheckRange("blockCount", bursts.count, 1, 4095);
     CheckRange("blockLen", bursts.bytes, 1, 2097151);
     if (bursts.bytes % SizeOf(local.type) != 0) {
@@ -16,7 +16,7 @@ void CheckBursts(const Instruction& op, const Local& local, const Bursts& bursts
 }
 
 uint64_t LocalStride(const Bursts& bursts) {
-    return ((bursts.bytes + kBlock - 1) / kBlock + bursts.localGap) * kBlock;
+    return ((bursts.bytes + kDataBlock - 1) / kDataBlock + bursts.localGap) * kDataBlock;
 }
 
 Region RegionOf(const Remote& x, const Bursts& bursts) {
@@ -28,10 +28,10 @@ inline void Fetch(const Instruction& op, const Local& dst, uint64_t offset, bool
                   uint32_t bytes, bool zeroFilled) {
     uint32_t& written = op.Write(dst, offset).written;
     written = scratch ? Global().Written(address, bytes) : LowBits(bytes);
-    if (bytes == kBlock) {
-        std::memcpy(op.Bytes(dst, offset), reinterpret_cast<const void*>(address), kBlock);
+    if (bytes == kDataBlock) {
+        std::memcpy(op.Bytes(dst, offset), reinterpret_cast<const void*>(address), kDataBlock);
     } else {
-        std::memset(op.Bytes(dst, offset), zeroFilled ? 0 : kFiller, kBlock);
+        std::memset(op.Bytes(dst, offset), zeroFilled ? 0 : kFiller, kDataBlock);
         std::memcpy(op.Bytes(dst, offset), reinterpret_cast<const void*>(address), bytes);
         written |= zeroFilled ? ~LowBits(bytes) : 0;
     }
@@ -61,9 +61,9 @@ void CopyIn(const Local& dst, const Remote& src, const Bursts& bursts) {
     const Region region = RegionOf(src, bursts);
     const bool scratch = Global().Transfer(op, src, region, false);
     for (uint64_t burst = 0; burst < bursts.count; ++burst) {
-        for (uint32_t done = 0; done < bursts.bytes; done += kBlock) {
+        for (uint32_t done = 0; done < bursts.bytes; done += kDataBlock) {
             Fetch(op, dst, burst * LocalStride(bursts) + done, scratch, region.address + burst * region.stride + done,
-                  std::min(kBlock, bursts.bytes - done), false);
+                  std::min(kDataBlock, bursts.bytes - done), false);
         }
     }
 }
@@ -75,17 +75,17 @@ void CopyOut(const Remote& dst, const Local& src, const Bursts& bursts) {
     GlobalMemory& global = Global();
     const bool scratch = global.Transfer(op, dst, region, true);
     for (uint64_t burst = 0; burst < bursts.count; ++burst) {
-        for (uint32_t done = 0; done < bursts.bytes; done += kBlock) {
+        for (uint32_t done = 0; done < bursts.bytes; done += kDataBlock) {
             const uint64_t offset = burst * LocalStride(bursts) + done;
             global.Put(scratch, region.address + burst * region.stride + done, op.Bytes(src, offset),
-                       std::min(kBlock, bursts.bytes - done), op.Read(src, offset).written);
+                       std::min(kDataBlock, bursts.bytes - done), op.Read(src, offset).written);
         }
     }
 }
 
 void CopyNdToNz(const Local& dst, const Remote& src, const NdMatrix& matrix) {
     const Instruction op("DataCopy (ND to NZ)", kMte2);
-    op.Require(dst, kL1, kBlock, "dst");
+    op.Require(dst, kL1, kDataBlock, "dst");
     const uint32_t size = SizeOf(dst.type);
     if (size == 8) {
         Fail("dtype", "there is no such copy of 64-bit types");
@@ -98,9 +98,10 @@ void CopyNdToNz(const Local& dst, const Remote& src, const NdMatrix& matrix) {
     const Region region{src.address, matrix.cols * size, matrix.srcStride * size, matrix.rows};
     const bool scratch = Global().Transfer(op, src, region, false);
     for (uint64_t row = 0; row < matrix.rows; ++row) {
-        for (uint64_t done = 0; done < region.bytes; done += kBlock) {
-            Fetch(op, dst, row * matrix.rowStep * kBlock + done * matrix.colStep, scratch,
-                  region.address + row * region.stride + done, std::min<uint64_t>(kBlock, region.bytes - done), true);
+        for (uint64_t done = 0; done < region.bytes; done += kDataBlock) {
+            Fetch(op, dst, row * matrix.rowStep * kDataBlock + done * matrix.colStep, scratch,
+                  region.address + row * region.stride + done, std::min<uint64_t>(kDataBlock, region.bytes - done),
+                  true);
         }
     }
 }
@@ -119,9 +120,9 @@ void CopyResult(const Remote& dst, const Local& src, uint32_t m, uint32_t n, uin
     GlobalMemory& global = Global();
     const bool scratch = global.Transfer(op, dst, region, true);
     for (uint64_t row = 0; row < m; ++row) {
-        for (uint64_t done = 0; done < region.bytes; done += kBlock) {
+        for (uint64_t done = 0; done < region.bytes; done += kDataBlock) {
             const uint64_t offset = (done / 64 * srcStride + row) * 64 + done % 64;
-            global.Put(scratch, region.address + row * region.stride + done, op.Bytes(src, offset), kBlock,
+            global.Put(scratch, region.address + row * region.stride + done, op.Bytes(src, offset), kDataBlock,
                        op.Read(src, offset).written);
         }
     }

@@ -7,18 +7,18 @@ namespace {
 
 // calloc, because a kernel touches little of its scratch and untouched pages cost nothing.
 template <typename T>
-std::unique_ptr<T[], void (*)(void*)> ZerosPerBlock(uint64_t bytes) {
-    return {static_cast<T*>(std::calloc(bytes / kBlock + 2, sizeof(T))), std::free};
+std::unique_ptr<T[], void (*)(void*)> ZerosPerDataBlock(uint64_t bytes) {
+    return {static_cast<T*>(std::calloc(bytes / kDataBlock + 2, sizeof(T))), std::free};
 }
 
 }  // namespace
 
 Scratch::Scratch(uint64_t address, uint64_t bytes)
-    : begin(address), end(address + bytes), written(ZerosPerBlock<uint32_t>(bytes)) {}
+    : begin(address), end(address + bytes), written(ZerosPerDataBlock<uint32_t>(bytes)) {}
 
 GlobalMemory::GlobalMemory(const Launch& launch)
     : launch_(launch),
-      histories_(ZerosPerBlock<History>(launch.scratch ? launch.scratch->end - launch.scratch->begin : 0)) {}
+      histories_(ZerosPerDataBlock<History>(launch.scratch ? launch.scratch->end - launch.scratch->begin : 0)) {}
 
 void CheckBounds(const Remote& tensor, const Region& region) {
     if (region.address < tensor.begin || region.address > tensor.end || region.End() > tensor.end) {
@@ -75,7 +75,7 @@ void GlobalMemory::TouchScratch(const Instruction& op, const Region& region, boo
     const auto foreign = [&](Stamp stamp) { return stamp != 0 && stamp < groupStart; };
     for (uint64_t run = 0; run < region.count; ++run) {
         const uint64_t offset = region.address + run * region.stride - launch_.scratch->begin;
-        for (uint64_t block = offset / kBlock; block * kBlock < offset + region.bytes; ++block) {
+        for (uint64_t block = offset / kDataBlock; block * kDataBlock < offset + region.bytes; ++block) {
             History& history = histories_[block];
             if (foreign(history.write) || (writes && std::any_of(history.reads, history.reads + 3, foreign))) {
                 Fail("hazard", "cores that no flag joins share a part of the workspace");
@@ -93,17 +93,17 @@ void GlobalMemory::TouchScratch(const Instruction& op, const Region& region, boo
 
 uint32_t GlobalMemory::Written(uint64_t address, uint32_t bytes) const {
     const uint64_t offset = address - launch_.scratch->begin;
-    const uint32_t* bits = &launch_.scratch->written[offset / kBlock];
-    return (uint64_t{bits[1]} << 32 | bits[0]) >> offset % kBlock & LowBits(bytes);
+    const uint32_t* bits = &launch_.scratch->written[offset / kDataBlock];
+    return (uint64_t{bits[1]} << 32 | bits[0]) >> offset % kDataBlock & LowBits(bytes);
 }
 
 void GlobalMemory::Put(bool scratch, uint64_t address, const uint8_t* data, uint32_t bytes, uint32_t written) {
     written &= LowBits(bytes);
     if (scratch) {
         const uint64_t offset = address - launch_.scratch->begin;
-        uint32_t* bits = &launch_.scratch->written[offset / kBlock];
+        uint32_t* bits = &launch_.scratch->written[offset / kDataBlock];
         uint64_t both = uint64_t{bits[1]} << 32 | bits[0];
-        both = (both & ~(uint64_t{LowBits(bytes)} << offset % kBlock)) | uint64_t{written} << offset % kBlock;
+        both = (both & ~(uint64_t{LowBits(bytes)} << offset % kDataBlock)) | uint64_t{written} << offset % kDataBlock;
         bits[0] = both;
         bits[1] = both >> 32;
     } else if (written != LowBits(bytes)) {

@@ -54,7 +54,7 @@ void Start(uint32_t member, uint32_t block) {
     core.counts = {};
     core.counts.cube = core.Cube();
     for (LocalMemory& memory : core.memories) {
-        std::fill_n(memory.shadows.begin(), (memory.placed + kBlock - 1) / kBlock, Shadow{});
+        std::fill_n(memory.shadows.begin(), (memory.placed + kDataBlock - 1) / kDataBlock, Shadow{});
         memory.placed = 0;
     }
 
@@ -150,7 +150,7 @@ void Fail(const char* rule, const std::string& what) {
     throw Fault(std::string(rule) + ": " + what + " (" + where + ")");
 }
 
-void Block(const std::function<bool()>& ready, const std::string& waitsFor) {
+void WaitUntil(const std::function<bool()>& ready, const std::string& waitsFor) {
     Thread& thread = machine.threads[machine.current->member];
     thread.ready = ready;
     thread.waitsFor = waitsFor;

@@ -21,10 +21,10 @@ union Register {
 class Stream {
 public:
     Stream(const Instruction& op, const Operand& x, uint64_t lanes, const char* name) : op_(op), x_(x) {
-        op.Require(x.at, kUb, kBlock, name);
+        op.Require(x.at, kUb, kDataBlock, name);
         const uint32_t size = SizeOf(x.at.type);
         for (uint32_t block = 0; block < 2 * size; ++block) {
-            const uint32_t width = kBlock / size;
+            const uint32_t width = kDataBlock / size;
             const uint32_t picked = lanes >> block * width & LowBits(width);
             picks_[block] = picked == LowBits(width) ? kWhole : 0;
             for (uint32_t lane = 0; lane < width && picked != 0 && picks_[block] != kWhole; ++lane) {
@@ -39,7 +39,7 @@ public:
             if (picks_[block] != 0) {
                 const uint64_t offset = Offset(repeat, block);
                 op_.Use(inPlace ? op_.Find(x_.at, offset) : op_.Read(x_.at, offset), picks_[block]);
-                std::memcpy(value.bytes + block * kBlock, op_.Bytes(x_.at, offset), kBlock);
+                std::memcpy(value.bytes + block * kDataBlock, op_.Bytes(x_.at, offset), kDataBlock);
             }
         }
     }
@@ -53,11 +53,11 @@ public:
             op_.Write(x_.at, offset).written |= picks_[block];
             uint8_t* target = op_.Bytes(x_.at, offset);
             if (picks_[block] == kWhole) {
-                std::memcpy(target, value.bytes + block * kBlock, kBlock);
+                std::memcpy(target, value.bytes + block * kDataBlock, kDataBlock);
                 continue;
             }
-            for (uint32_t i = 0; i < kBlock; ++i) {
-                target[i] = picks_[block] >> i & 1 ? value.bytes[block * kBlock + i] : target[i];
+            for (uint32_t i = 0; i < kDataBlock; ++i) {
+                target[i] = picks_[block] >> i & 1 ? value.bytes[block * kDataBlock + i] : target[i];
             }
         }
     }
@@ -69,7 +69,7 @@ public:
 
 private:
     uint64_t Offset(uint64_t repeat, uint64_t block) const {
-        return (repeat * x_.repeatStride + block * x_.blockStride) * kBlock;
+        return (repeat * x_.repeatStride + block * x_.blockStride) * kDataBlock;
     }
 
     const Instruction& op_;
@@ -231,7 +231,7 @@ void ReduceRepeats(const char* name, VectorOp kind, const Local& dst, const Oper
             }
         }
         const uint32_t offset = repeat * sizeof(float);
-        const uint32_t within = (dst.address + offset) % kBlock;
+        const uint32_t within = (dst.address + offset) % kDataBlock;
         Shadow& shadow = repeat == 0 || within == 0 ? op.Write(dst, offset) : op.Find(dst, offset);
         shadow.written |= LowBits(sizeof(float)) << within;
         std::memcpy(op.Bytes(dst, offset), x.floats, sizeof(float));
@@ -243,14 +243,14 @@ void Broadcast(const Operand& dst, const Local& src, uint32_t repeats) {
     CheckCopied(src.type);
     CheckRepeats(op, {1, repeats});
     CheckRange("dstBlkStride", dst.blockStride, 1, 65535);
-    op.Require(dst.at, kUb, kBlock, "dst");
-    op.Require(src, kUb, kBlock, "src");
+    op.Require(dst.at, kUb, kDataBlock, "dst");
+    op.Require(src, kUb, kDataBlock, "src");
     const uint32_t size = SizeOf(src.type);
     for (uint64_t i = 0; i < 8 * repeats; ++i) {
-        const bool written = (~op.Read(src, i * size).written >> i * size % kBlock & LowBits(size)) == 0;
-        const uint64_t offset = (i / 8 * dst.repeatStride + i % 8 * dst.blockStride) * kBlock;
+        const bool written = (~op.Read(src, i * size).written >> i * size % kDataBlock & LowBits(size)) == 0;
+        const uint64_t offset = (i / 8 * dst.repeatStride + i % 8 * dst.blockStride) * kDataBlock;
         op.Write(dst.at, offset).written = written ? kWhole : 0;
-        for (uint32_t done = 0; done < kBlock; done += size) {
+        for (uint32_t done = 0; done < kDataBlock; done += size) {
             std::memcpy(op.Bytes(dst.at, offset + done), op.Bytes(src, i * size), size);
         }
     }
@@ -259,21 +259,21 @@ void Broadcast(const Operand& dst, const Local& src, uint32_t repeats) {
 void GatherBytes(const Local& dst, const Local& src, const Local& offsets, uint32_t base, uint32_t count) {
     const Instruction op("Gather", kVector);
     CheckCopied(src.type);
-    op.Require(dst, kUb, kBlock, "dst");
-    op.Require(src, kUb, kBlock, "src");
-    op.Require(offsets, kUb, kBlock, "srcOffset");
+    op.Require(dst, kUb, kDataBlock, "dst");
+    op.Require(src, kUb, kDataBlock, "src");
+    op.Require(offsets, kUb, kDataBlock, "srcOffset");
     const uint32_t size = SizeOf(src.type);
     CheckRepeats(op, {1, (count * size + 255) / 256});
     for (uint64_t i = 0; i < count; ++i) {
         uint32_t offset;
-        op.Use(op.Read(offsets, 4 * i), LowBits(4) << 4 * i % kBlock);
+        op.Use(op.Read(offsets, 4 * i), LowBits(4) << 4 * i % kDataBlock);
         std::memcpy(&offset, op.Bytes(offsets, 4 * i), 4);
         const uint64_t from = uint64_t{base} + offset;
         if (from % size != 0) {
             Fail("alignment", "an offset must be whole elements");
         }
-        const uint32_t written = op.Read(src, from).written >> from % kBlock & LowBits(size);
-        const uint32_t within = i * size % kBlock;
+        const uint32_t written = op.Read(src, from).written >> from % kDataBlock & LowBits(size);
+        const uint32_t within = i * size % kDataBlock;
         Shadow& shadow = within == 0 ? op.Write(dst, i * size) : op.Find(dst, i * size);
         shadow.written = (shadow.written & ~(LowBits(size) << within)) | written << within;
         std::memcpy(op.Bytes(dst, i * size), op.Bytes(src, from), size);

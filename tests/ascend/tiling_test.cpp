@@ -21,7 +21,7 @@ uint32_t Pad(uint32_t a, uint32_t multiple) {
 }
 
 void CheckLimits(const AttentionShape& s, const NpoAttentionTiling& t, uint32_t cubeCores) {
-    const uint64_t l1 = t.rows * (t.keyPitch + t.stepKeys) + t.slots * t.loadKeys * std::max(t.keyPitch, t.valuePitch);
+    const uint64_t l1 = t.rows * (t.keyPitch + t.kvTile) + t.slots * t.loadKeys * std::max(t.keyPitch, t.valuePitch);
     const uint32_t coreRows = t.tileTokens > 1 ? (t.tileTokens + 1) / 2 * t.tileHeads : (t.tileHeads + 1) / 2;
     EXPECT(l1 * s.elementBytes <= 512 * 1024 - 128);
     EXPECT(t.keyPitch >= s.keySize + s.ropeSize && t.valuePitch >= s.valueSize);
@@ -29,9 +29,9 @@ void CheckLimits(const AttentionShape& s, const NpoAttentionTiling& t, uint32_t 
     EXPECT(t.tileHeads >= 1 && t.tileHeads <= s.group && (t.tileTokens == 1 || t.tileHeads == s.group));
     EXPECT(coreRows <= t.rows / 2 && coreRows * t.valuePitch <= kAccumulatorValues);
     EXPECT(t.loadKeys >= 16 && t.loadKeys <= 128 && (t.loadKeys & (t.loadKeys - 1)) == 0);
-    EXPECT(t.slots <= 6 && t.slots > t.stepKeys / t.loadKeys * (s.ropeSize > 0 ? 2 : 1));
-    EXPECT(t.stepKeys <= kMaxStepKeys && t.chunkValues >= 8 * t.stepKeys && t.chunkValues >= t.valuePitch);
-    EXPECT(t.cores >= 1 && t.cores <= cubeCores && !(t.cuts && s.batchInvariant));
+    EXPECT(t.slots <= 6 && t.slots > t.kvTile / t.loadKeys * (s.ropeSize > 0 ? 2 : 1));
+    EXPECT(t.kvTile <= kMaxKvTile && t.chunkValues >= 8 * t.kvTile && t.chunkValues >= t.valuePitch);
+    EXPECT(t.cores >= 1 && t.cores <= cubeCores && !(t.splitKv && s.batchInvariant));
     EXPECT(t.weightsAt < t.productsAt && t.productsAt < t.partialsAt && t.partialsAt <= t.recordsAt);
     EXPECT(t.recordsAt < t.coreBytes && t.coreBytes % 512 == 0 && t.coreBytes <= 2 << 20);
 }
@@ -41,34 +41,33 @@ void CheckAttention(AttentionShape s) {
     s.batch = 300, s.tokens = 5000, s.capacity = 1 << 20;
     const NpoAttentionTiling large = TileAttention(s, 24);
     CheckLimits(s, large, 24);
-    EXPECT(large.cores == 24 && large.cuts);
+    EXPECT(large.cores == 24 && large.splitKv);
     s.batch = 1, s.tokens = 3, s.capacity = 7, s.batchInvariant = true;
     const NpoAttentionTiling small = TileAttention(s, 20);
     CheckLimits(s, small, 20);
-    EXPECT(small.stepKeys == large.stepKeys && small.loadKeys == large.loadKeys && small.tileHeads == large.tileHeads);
+    EXPECT(small.kvTile == large.kvTile && small.loadKeys == large.loadKeys && small.tileHeads == large.tileHeads);
     EXPECT(small.tileTokens == large.tileTokens || small.tileTokens >= s.tokens);
 }
 
-void CheckBlocking(const NpoBlocking& b, uint32_t heads, uint32_t size, uint32_t pitch, uint32_t room) {
+void CheckChunk(const NpoChunk& b, uint32_t heads, uint32_t size, uint32_t pitch, uint32_t room) {
     EXPECT(b.tokens >= 1 && b.heads >= 1 && b.heads <= heads && b.cols >= 1 && b.cols <= size);
     EXPECT(b.tokens == 1 || b.heads == heads);
     EXPECT(b.tokens * b.heads * pitch <= room);
 }
 
 void CheckRows(uint32_t heads, uint32_t size) {
-    const NpoBlocking load = BlockLoad(heads, size);
-    CheckBlocking(load, heads, size, Pad(load.cols, 32), kLoadSlotBytes);
-    const NpoBlocking merge = BlockMerge(heads, size);
-    CheckBlocking(merge, heads, size, Pad(merge.cols, 16), kMergeSlotValues);
+    const NpoChunk load = ChunkLoad(heads, size);
+    CheckChunk(load, heads, size, Pad(load.cols, 32), kLoadSlotBytes);
+    const NpoChunk merge = ChunkMerge(heads, size);
+    CheckChunk(merge, heads, size, Pad(merge.cols, 16), kMergeSlotValues);
     EXPECT(merge.tokens * merge.heads <= kMaxVectorRows && merge.cols <= kMaxVectorCols);
-    const NpoBlocking bytes = BlockTokens(heads, size, 1, 0, false);
-    CheckBlocking(bytes, heads, size, Pad(bytes.cols, 32), kTokenSlotBytes);
+    const NpoChunk bytes = ChunkTokens(heads, size, 1, 0, false);
+    CheckChunk(bytes, heads, size, Pad(bytes.cols, 32), kTokenSlotBytes);
     for (uint32_t elementBytes : {2, 4}) {
         for (uint32_t pairs : {0u, std::min(size / 2, 1u), size / 5, size / 2}) {
-            const NpoBlocking b = BlockTokens(heads, size, elementBytes, pairs, true);
+            const NpoChunk b = ChunkTokens(heads, size, elementBytes, pairs, true);
             const uint32_t held = std::min(pairs, b.cols / 2);
-            CheckBlocking(b, heads, size, Pad(2 * Pad(held, 16) + b.cols - 2 * held, 16),
-                          kTokenSlotBytes / elementBytes);
+            CheckChunk(b, heads, size, Pad(2 * Pad(held, 16) + b.cols - 2 * held, 16), kTokenSlotBytes / elementBytes);
             EXPECT(b.tokens * Pad(held, 16) <= kTableSlotValues);
             EXPECT(b.tokens * b.heads <= kMaxVectorRows && b.cols <= kMaxVectorCols);
         }
@@ -95,9 +94,9 @@ int main() {
     }
 
     const NpoAttentionTiling llama = TileAttention({2, 1, 8192, 8, 4, 128, 0, 128, 8192, false, false, false}, 24);
-    EXPECT(llama.tileTokens == 32 && llama.tileHeads == 4 && llama.stepKeys == 512);
+    EXPECT(llama.tileTokens == 32 && llama.tileHeads == 4 && llama.kvTile == 512);
     const NpoAttentionTiling tiny = TileAttention({2, 1, 1, 1, 4, 128, 0, 128, 16, true, false, false}, 24);
-    EXPECT(tiny.cores == 1 && !tiny.cuts);
+    EXPECT(tiny.cores == 1 && !tiny.splitKv);
     EXPECT(CoresForTokens(8192, 4096, 40) == 40 && CoresForTokens(32, 10240, 48) == 32);
     EXPECT(CoresForTokens(100, 8, 48) == 1 && CoresForTokens(1, 1 << 30, 48) == 1);
     return brokenLines.empty() ? 0 : 1;
