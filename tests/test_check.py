@@ -4,7 +4,6 @@ import importlib
 
 import pytest
 
-from npu_paged_ops.backends.ascend import _plugin
 from tests.atb.common import python
 from tests.backend import never, only
 from tests.calls import OPERATORS
@@ -97,7 +96,6 @@ def test_it_goes_on_after_an_exception(backend, check, plant):
 @only("ascend")
 def test_it_says_that_the_extension_is_not_built(backend, check, monkeypatch, tmp_path):
     monkeypatch.setenv("_NPU_PAGED_OPS_PLUGIN_DIR", str(tmp_path))
-    monkeypatch.setattr(_plugin, "operators", _plugin.operators.__wrapped__)
     status, report = check("npu:0")
     assert status == 1
     assert "built without it" in report and "FAILED: npu:0 has no backend" in report

@@ -30,7 +30,7 @@ class Switch:
         with self._lock:
             if self._library is not None or not entries:
                 return
-            _plugin.operators()  # a missing extension is reported now, not in the middle of a model
+            _plugin.library()  # a missing extension is reported now, not in the middle of a model
             kernels = {entry.overload: _kernel(entry) for entry in entries}
             self._library = torch.library.Library(self._namespace, "IMPL")
             with warnings.catch_warnings():

@@ -14,8 +14,9 @@ import npu_paged_ops
 
 _NOT_INSTALLED = "not installed"
 _VARIABLES = (
-    "NPU_PAGED_OPS_CHECK", "NPU_PAGED_OPS_OVERRIDE", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "ASCEND_HOME_PATH",
-    "ASCEND_RT_VISIBLE_DEVICES", "ASCEND_LAUNCH_BLOCKING", "TASK_QUEUE_ENABLE", "TORCH_DEVICE_BACKEND_AUTOLOAD",
+    "NPU_PAGED_OPS_CHECK", "NPU_PAGED_OPS_OVERRIDE", "NPU_PAGED_OPS_L2_HINTS", "TRITON_INTERPRET",
+    "CUDA_VISIBLE_DEVICES", "ASCEND_HOME_PATH", "ASCEND_RT_VISIBLE_DEVICES", "ASCEND_LAUNCH_BLOCKING",
+    "TASK_QUEUE_ENABLE", "TORCH_DEVICE_BACKEND_AUTOLOAD",
 )  # fmt: skip
 
 
@@ -114,4 +115,4 @@ def _npus() -> list[Device]:
 def _load_plugin(name: str) -> None:
     from npu_paged_ops.backends.ascend import _plugin
 
-    _ = _plugin.operators().rope  # asking for any operator loads the library
+    torch.ops.load_library(str(_plugin.library()))

@@ -37,19 +37,21 @@ def by_name(operator: Any, defaults: Mapping[str, Any]) -> Callable[[Sequence[Te
 
 
 def tensor(name: str, x: Any) -> Tensor:
-    if not isinstance(x, Tensor) or x.requires_grad:
-        _refuse(name, x)
+    """Refuses what is not a tensor, and what autograd would expect a gradient for."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.requires_grad:
+        _autograd.refuse_grad(name, x)
     return x
 
 
 def tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
-    """Refuses what is not a tensor, and what autograd would expect a gradient for."""
     for name, x in required.items():
         if not isinstance(x, Tensor) or x.requires_grad:
-            _refuse(name, x)
+            tensor(name, x)
     for name, x in optional.items():
-        if x is not None and (not isinstance(x, Tensor) or x.requires_grad):
-            _refuse(name, x)
+        if x is not None:
+            tensor(name, x)
 
 
 def all_fit(*xs: Any) -> bool:
@@ -58,12 +60,6 @@ def all_fit(*xs: Any) -> bool:
         if not isinstance(x, Tensor) or x.requires_grad:
             return False
     return True
-
-
-def _refuse(name: str, x: Any) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    _autograd.refuse_grad(name, x)
 
 
 def real(name: str, x: Any) -> Real:
@@ -130,6 +126,4 @@ def scale(name: str, x: Any, data: Tensor) -> tuple[Tensor | None, Real | None]:
         return None, None
     if not isinstance(x, Tensor) or (x.dim() == 0 and ((x.is_cpu and not data.is_cpu) or not x.is_floating_point())):
         return None, real(name, x)
-    if x.requires_grad:
-        _refuse(name, x)
-    return x, None
+    return tensor(name, x), None

@@ -160,9 +160,7 @@ def _check_load(call: LoadCall) -> None:
     kv_heads, d, dv = _check_source(*call[:4], call.cumsum, call.kv_layout)
     if call.seq_starts is not None:
         _checks.index("seq_starts", call.seq_starts, "B")
-        _checks.same_size(
-            "batch size", "seq_starts", call.seq_starts.shape[0], "block_table", call.block_table.shape[0]
-        )
+        _checks.same_size("batch size", "seq_starts", call.seq_starts.size(0), "block_table", call.block_table.size(0))
     for name, rows, cache, size in (("key", call.key, call.key_cache, d), ("value", call.value, call.value_cache, dv)):
         _checks.same_dtype(name, rows, f"{name}_cache", cache)
         _checks.data(name, rows, "T, Hk, D")

@@ -12,22 +12,8 @@ import torch
 _LIBRARY = "libnpu_paged_ops_plugin.so"
 
 
-class _Operators:
-    """Loads the plugin at the first call. That starts CANN's runtime, which then keeps the visible devices it saw."""
-
-    def __init__(self, library: Path) -> None:
-        self._library = library
-
-    def __getattr__(self, name: str) -> Any:
-        torch.ops.load_library(str(self._library))
-        operator = getattr(torch.ops.npu_paged_ops, name)
-        setattr(self, name, operator)
-        return operator
-
-
-@functools.cache
-def operators() -> _Operators:
-    """Those of `torch.ops.npu_paged_ops`, with the plugin's overloads."""
+def library() -> Path:
+    """Does not load it. That starts CANN's runtime, which then keeps the visible devices it saw."""
     folder = Path(os.environ.get("_NPU_PAGED_OPS_PLUGIN_DIR") or Path(__file__).parent)
     if not (folder / _LIBRARY).exists():
         raise RuntimeError(
@@ -35,7 +21,7 @@ def operators() -> _Operators:
             "and torch_npu installed, source CANN's set_env.sh, then run this in a checkout of npu_paged_ops: "
             "pip install --no-build-isolation --force-reinstall --no-deps ."
         )
-    return _Operators(folder / _LIBRARY)
+    return folder / _LIBRARY
 
 
 def launcher(name: str) -> Callable[[Any], None]:
@@ -43,7 +29,8 @@ def launcher(name: str) -> Callable[[Any], None]:
 
     @functools.cache
     def find() -> tuple[Any, Any]:
-        overload = getattr(operators(), name).npu
+        torch.ops.load_library(str(library()))
+        overload = getattr(torch.ops.npu_paged_ops, name).npu
         return overload, attrgetter(*[argument.name for argument in overload._schema.arguments])
 
     def launch(call: Any) -> None:

@@ -10,12 +10,10 @@ from npu_paged_ops.ops.cache import LoadCall, StoreCall
 from npu_paged_ops.ops.rope import RopeAndStoreCall
 
 from . import settings
-from .common import Numbers, Pointers, Strides, at, at2, at3, begin, clamp, split_rows
+from .common import SCAN, Numbers, Pointers, Strides, at, at2, at3, begin, clamp, split_rows
 from .runtime.gpu import Gpu
 from .runtime.plan import Int64, Kernel, Plan, Work, plan
 from .settings import cdiv
-
-SCAN = tl.constexpr(128)  # lengths in a step of the prefix sum; fixed, so that no batch size recompiles
 
 
 @dataclass(frozen=True)

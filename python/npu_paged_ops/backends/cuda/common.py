@@ -15,6 +15,7 @@ Strides: TypeAlias = tl.tuple  # s: by the same names, in elements; 0 for an axi
 Numbers: TypeAlias = tl.tuple  # n: a plan's integers and floats, by name
 
 LOG2E = tl.constexpr(math.log2(math.e))
+SCAN = tl.constexpr(128)  # lengths in a step of a prefix sum; fixed, so that no batch size recompiles
 
 
 @triton.jit

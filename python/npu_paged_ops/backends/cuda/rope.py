@@ -8,18 +8,8 @@ from torch import Tensor
 
 from npu_paged_ops.ops.rope import RopeAndStoreCall, RopeCall
 
-from . import settings
-from .cache import (
-    CacheConstants,
-    find_slots,
-    put,
-    read_values,
-    row_scales,
-    store_constants,
-    store_floats,
-    store_integers,
-    write_values,
-)
+from . import cache, settings
+from .cache import CacheConstants, put
 from .common import Numbers, Pointers, Strides, at, at2, at3, begin, split_rows
 from .runtime.gpu import Gpu
 from .runtime.plan import Kernel, Plan, Work, plan
@@ -64,11 +54,11 @@ def rope(call: RopeCall, gpu: Gpu) -> Plan:
 
 def rope_and_store(call: RopeAndStoreCall, gpu: Gpu) -> Plan:
     heads = call.query.shape[1]
-    store = store_constants(gpu, call.store)
+    store = cache.store_constants(gpu, call.store)
     c = _constants(gpu, call.query, call, store, settings.TILE_BYTES)
 
     def work(call: RopeAndStoreCall) -> Work:
-        integers, rows = store_integers(call, store), call.query.shape[0] * heads
+        integers, rows = cache.store_integers(call, store), call.query.shape[0] * heads
         key_tiles = cdiv(integers["rows"], store.rows)
         integers |= {"query_rows": rows, "positions": call.cos.shape[0], "key_tiles": key_tiles}
         return Work(integers, [key_tiles + cdiv(rows, c.rows)])
@@ -76,7 +66,7 @@ def rope_and_store(call: RopeAndStoreCall, gpu: Gpu) -> Plan:
     data = ("query", "key", "value", "cos", "sin", "key_cache", "value_cache")
     # Most calls are a decode step's few tokens, for which twice the threads cut the latency by a quarter.
     kernels = [Kernel(_rope_and_store, c, warps=8)]
-    return plan(call, gpu, data, kernels, work, store_floats)
+    return plan(call, gpu, data, kernels, work, cache.store_floats)
 
 
 @triton.jit
@@ -145,16 +135,16 @@ def _rope_and_store(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> Non
     """The first `n.key_tiles` programs take K and V, and the others the queries."""
     begin(C)
     if tl.program_id(0) < n.key_tiles:
-        to = find_slots(t, s, n, tl.program_id(0), C.store)
+        to = cache.find_slots(t, s, n, tl.program_id(0), C.store)
         position, valid = _positions(t, s, n, to.token, to.exists)
         valid &= to.valid
         if t.value is not None:
-            v = read_values(t, s, to, C.store)
+            v = cache.read_values(t, s, to, C.store)
         source = at2(t.key, s.key, to.token, to.head)
         target = at3(t.key_cache, s.key_cache, to.block, to.page_row, to.head)
-        scale = row_scales(t.k_scale, s.k_scale, n.k_scale, to.head)
+        scale = cache.row_scales(t.k_scale, s.k_scale, n.k_scale, to.head)
         _rotate(t, s, source, target, position, to.exists, valid, scale, C.store.k.scaled, True, C)
         if t.value is not None:
-            write_values(t, s, n, to, v, valid, C.store)
+            cache.write_values(t, s, n, to, v, valid, C.store)
     else:
         _rotate_tile(t, s, n, tl.program_id(0) - n.key_tiles, t.query, s.query, t.query, s.query, False, C)

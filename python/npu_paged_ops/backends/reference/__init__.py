@@ -4,7 +4,7 @@ import torch
 
 from npu_paged_ops.ops._backend import Backend, Kernel, eagerly
 
-from . import attention, cache, merge, mla, rope
+from . import attention, cache, merge, rope
 
 _SCALES, _STYLES = "float8 k_scale k_scale_number v_scale v_scale_number", "style=neox style=gptj"
 
@@ -18,7 +18,7 @@ BACKEND = Backend(
             f"{_SCALES} cu_seqlens_q value_block_table lse batch_invariant scale softcap sinks alibi_slopes bias "
             "causal window",
         ),
-        "mla_decode": Kernel(mla.mla_decode, "cu_seqlens_q lse batch_invariant scale"),
+        "mla_decode": Kernel(attention.mla_decode, "cu_seqlens_q lse batch_invariant scale"),
         "merge_attention": Kernel(merge.merge_attention),
         "rope": Kernel(rope.rope, _STYLES),
         "rope_and_store": Kernel(rope.rope_and_store, f"{_SCALES} {_STYLES} value value_cache"),

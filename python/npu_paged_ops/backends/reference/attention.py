@@ -7,19 +7,17 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from npu_paged_ops.ops.attention import AttentionProblem
+from npu_paged_ops.ops.mla import MlaCall
 
 _CHUNK = 1 << 20  # elements of keys, or of scores, in hand at once: about what a processor's cache holds
 _MIN_ROWS = 256  # fewer rows than this make a slow matrix product
 _MOST_TERMS = 4096  # keys in one product: a longer running sum in float32 would drop small weights after a large one
-
-Reader = Callable[[int, int, int, slice], tuple[Tensor, Tensor]]  # (seq, start, stop, KV heads) -> K, V
 
 
 class _Chunk(NamedTuple):
@@ -29,24 +27,27 @@ class _Chunk(NamedTuple):
     length: int  # of the context
 
 
-def gather(cache: Tensor, table_row: Tensor, start: int, stop: int, kv_heads: slice) -> Tensor:
+def _gather(cache: Tensor, table_row: Tensor, start: int, stop: int, kv_heads: slice) -> Tensor:
     """Tokens start..stop-1 of one sequence, as [tokens, KV heads, D]."""
     page = cache.shape[1]
     blocks = table_row[start // page : -(-stop // page)].long()
     return cache[:, :, kv_heads].index_select(0, blocks).flatten(0, 1)[start % page :][: stop - start]
 
 
-def paged_attention(call: AttentionProblem) -> None:
+def _read(call: AttentionProblem, seq: int, start: int, stop: int, kv_heads: slice) -> tuple[Tensor, Tensor]:
+    keys = _gather(call.key_cache, call.block_table[seq], start, stop, kv_heads)
+    if call.rope_cache is not None:
+        return torch.cat([keys, _gather(call.rope_cache, call.block_table[seq], start, stop, kv_heads)], -1), keys
     value_table = call.block_table if call.value_block_table is None else call.value_block_table
-
-    def read(seq: int, start: int, stop: int, kv_heads: slice) -> tuple[Tensor, Tensor]:
-        keys = gather(call.key_cache, call.block_table[seq], start, stop, kv_heads)
-        return keys, gather(call.value_cache, value_table[seq], start, stop, kv_heads)
-
-    attend(call, read)
+    return keys, _gather(call.value_cache, value_table[seq], start, stop, kv_heads)
 
 
-def attend(call: AttentionProblem, read: Reader) -> None:
+def mla_decode(call: MlaCall) -> None:
+    """Attention on one KV head whose key is the latent followed by the rope part, and whose value is the latent."""
+    paged_attention(call.problem._replace(query=torch.cat([call.q_nope, call.q_rope], -1)))
+
+
+def paged_attention(call: AttentionProblem) -> None:
     tokens, heads, d = call.query.shape
     kv_heads = call.key_cache.shape[2]
     if heads == 0:
@@ -71,7 +72,7 @@ def attend(call: AttentionProblem, read: Reader) -> None:
             row_step = max(max(_CHUNK // (head_step * (length - oldest)), _MIN_ROWS) * kv_heads // heads, 1)
             for head in range(0, kv_heads, head_step):
                 band = slice(head, min(head + head_step, kv_heads))
-                keys, values = (x.transpose(0, 1).to(dtype) for x in read(seq, oldest, length, band))
+                keys, values = (x.transpose(0, 1).to(dtype) for x in _read(call, seq, oldest, length, band))
                 for row in range(blind, stop_row, row_step):
                     rows = slice(row, min(row + row_step, stop_row))
                     seen = slice(keys_of(rows.start).start, keys_of(rows.stop - 1).stop)

@@ -82,9 +82,8 @@ def _score(
             signal(rings.right_ready, previous, step > 0)
             slot = wait_full(rings.left, item)
             scores = _add_scores(zeros, q_left, rings.left.data.index(slot), False)
-            scores = _add_scores(
-                scores, q_right.index(zero), rings.right.data.index(wait_full(rings.right, item)), True
-            )
+            right = rings.right.data.index(wait_full(rings.right, item))
+            scores = _add_scores(scores, q_right.index(zero), right, True)
             signal(rings.left_ready, previous, step > 0)
             scores = _add_scores(scores, q_rope.index(zero), rings.ropes.index(slot), True)
             scores = hopper.warpgroup_mma_wait(0, [scores])
@@ -131,9 +130,8 @@ def _accumulate(t: Pointers, s: Strides, rings: _Rings, RIGHT: gl.constexpr, C: 
             if any_in_warp(decay != 1):
                 acc *= decay[:, None]
             values = ring.data.index(slot_of(ring.full, item))
-            acc = hopper.warpgroup_mma_wait(
-                0, [hopper.warpgroup_mma(rings.ropes.index(slot), values, acc, is_async=True)]
-            )
+            pending = hopper.warpgroup_mma(rings.ropes.index(slot), values, acc, is_async=True)
+            acc = hopper.warpgroup_mma_wait(0, [pending])
             _release(rings, item, step < steps - 1, RIGHT)
             item += 1
 
@@ -146,9 +144,8 @@ def _accumulate(t: Pointers, s: Strides, rings: _Rings, RIGHT: gl.constexpr, C: 
             barrier()
             staging.store(acc.to(staging.dtype))
             barrier()
-            write_output(
-                t, s, tile, 0, RIGHT * _HALF, staging.load(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])), C
-            )
+            whole_rows = staging.load(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0]))
+            write_output(t, s, tile, 0, RIGHT * _HALF, whole_rows, C)
         publish()
         _release(rings, item - 1, True, RIGHT)
         let_go(rings.tiles, index)

@@ -17,12 +17,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...common import Pointers, Strides, at
+from ...common import SCAN, Pointers, Strides, at
 from ..problem import Numbers, context_length
 from ..results import notes
 from ..visibility import oldest_key, visible
 
-SCAN = MOST_SPLITS = tl.constexpr(128)  # sequences sorted together; the same lanes try each count of a tile's pieces
+MOST_SPLITS = SCAN  # pieces of a tile: each lane of a scan tries one count
 MOST_JOINS = tl.constexpr(128)  # sequences that are split
 ENTRY, JOIN = tl.constexpr(8), tl.constexpr(5)  # fields
 CLAIMED, JOINED, JOINS, ENTRIES = (tl.constexpr(i) for i in (0, 1, 8, 8 + JOIN.value * MOST_JOINS.value))

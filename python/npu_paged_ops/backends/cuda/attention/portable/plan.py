@@ -45,8 +45,8 @@ def _parts(size: int) -> _Parts:
     return _Parts(each, len(each), sum(widths))
 
 
-@dataclass(frozen=True)
-class _Constants(Constants):
+@dataclass(frozen=True, kw_only=True)
+class _Constants(Settings, Constants):
     key: _Parts
     rope: _Parts
     value_parts: _Parts
@@ -54,13 +54,8 @@ class _Constants(Constants):
     aligned: bool  # KV tiles start at multiples of their size
     folded: bool  # the scores need only a positive factor, which the exponential's own multiply-add applies
     boost: float  # weights are 2^boost times too large, so that float16 does not flush small ones to 0
-    peeled: bool
     late_sum: bool
     never_split: bool
-    rows: int
-    keys: int
-    stages: int
-    seq_cost: int
     least_steps: int  # in a piece of `attend_tiles`
 
 
@@ -85,11 +80,10 @@ def plan_portable(call: AttentionProblem, gpu: Gpu) -> Plan:
     while True:
         try:
             c = _constants(gpu, call, shape, settings, rope)
-            schedule = _shares(gpu, settings, c) if settings.by_shares else _tiles(gpu, settings, c, call)
+            schedule = _shares(gpu, c) if c.by_shares else _tiles(gpu, c, call.batch_invariant)
             return plan_schedule(call, gpu, schedule)._replace(in_slices=call.batch_invariant and c.one_query)
         except KernelTooLarge:
-            smaller = settings.smaller()
-            if smaller is None:
+            if (smaller := settings.smaller()) is None:
                 raise
             settings = smaller
 
@@ -99,6 +93,7 @@ def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Setting
     plain = call.softcap is None and call.alibi_slopes is None and call.bias is None and call.k_scale is None
     return _Constants(
         **vars(Constants.of(call, gpu)),
+        **vars(settings),
         key=_parts(call.query.shape[2]),
         rope=_parts(rope),
         value_parts=_parts(call.out.shape[2]),
@@ -106,18 +101,13 @@ def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Setting
         aligned=not (shape.one_query and call.window is not None),
         folded=plain and settings.rows >= 64 and call.score_factor > LEAST_FACTOR,
         boost=15.0 * (call.value_cache.dtype != torch.bfloat16 and call.query.dtype != torch.float32),
-        peeled=settings.peeled,
         never_split=not settings.by_shares and (short if shape.one_query else call.batch_invariant),
         late_sum=settings.rows < 64,
-        rows=settings.rows,
-        keys=settings.keys,
-        stages=settings.stages,
-        seq_cost=settings.seq_cost,
         least_steps=cdiv(_LEAST_PIECE, settings.keys),
     )
 
 
-def _shares(gpu: Gpu, settings: Settings, c: _Constants) -> Schedule:
+def _shares(gpu: Gpu, c: _Constants) -> Schedule:
     heads, units = c.kv_heads * c.group, c.kv_heads * cdiv(c.group, c.rows)
 
     def work(n: dict[str, int]) -> Work:
@@ -126,30 +116,27 @@ def _shares(gpu: Gpu, settings: Settings, c: _Constants) -> Schedule:
             raise ValueError(
                 f"block_table must cover fewer than 2^31 tiles of {c.keys} tokens, got {batch} rows of {n['capacity']}"
             )
-        shares = share_count(units, batch, settings, gpu)
+        shares = share_count(units, batch, c, gpu)
         joined, pieces = min(batch, shares - 1) * heads, 2 * shares * heads
         lanes = join_lanes(joined, c.dv, gpu)
         n |= {"shares": shares, "pieces": pieces, "lanes": lanes, "streaming": 1}
         return Work(n, [shares * units if batch else 0, joined * lanes], pieces * (c.dv + 2) + shares * NOTE.value)
 
     join = Kernel(join_shares, c, warps=1, registers=JOIN_REGISTERS)
-    return [Kernel(attend_shares, c, settings.warps, may_stream=True), join], work
+    return [Kernel(attend_shares, c, c.warps, may_stream=True), join], work
 
 
-def _tiles(gpu: Gpu, settings: Settings, c: _Constants, call: AttentionProblem) -> Schedule:
-    kernels = [Kernel(attend_tiles, c, settings.warps, settings.registers, may_stream=c.one_query)]
+def _tiles(gpu: Gpu, c: _Constants, invariant: bool) -> Schedule:
+    kernels = [Kernel(attend_tiles, c, c.warps, c.registers, may_stream=c.one_query)]
     if not c.never_split:
         kernels.append(Kernel(join_tiles, c, warps=1, registers=JOIN_REGISTERS))
-    invariant = call.batch_invariant
 
     def work(n: dict[str, int]) -> Work:
         batch, tokens, rows = n["batch"], n["tokens"], n["query_rows"]
-        tiles = (
-            batch * cdiv(c.group, c.rows) if c.one_query else (tokens * c.group // c.rows + batch + 1) * (tokens > 0)
-        )
+        tiles = batch * cdiv(c.group, c.rows) if c.one_query else tokens and tokens * c.group // c.rows + batch + 1
         if not invariant:
             likely_tiles = max(cdiv(tokens * c.group, c.rows), min(batch, tokens))
-            splits = split_count(likely_tiles * c.kv_heads, settings, gpu)
+            splits = split_count(likely_tiles * c.kv_heads, c, gpu)
         else:  # where a prefill tile's pieces end would depend on which queries share it
             splits = _INVARIANT_SPLITS if c.one_query else 1
 

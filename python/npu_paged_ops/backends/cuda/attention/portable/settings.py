@@ -3,6 +3,7 @@
 Nothing that reaches compiled code depends on the batch or the table's width, so serving never recompiles.
 """
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...runtime.gpu import Gpu
@@ -23,7 +24,8 @@ class Shape(NamedTuple):
     even_parts: bool  # K and V are cut into parts of one width
 
 
-class Settings(NamedTuple):
+@dataclass(frozen=True)
+class Settings:
     rows: int  # queries in a program
     keys: int  # in a KV tile
     stages: int
@@ -37,12 +39,12 @@ class Settings(NamedTuple):
     def smaller(self) -> "Settings | None":
         """The next best, should the compiler want more shared memory than `choose` reckoned."""
         if self.stages > 2:
-            return self._replace(stages=self.stages - 1)
+            return replace(self, stages=self.stages - 1)
         if self.keys > 16 and self.keys >= self.rows:
-            return self._replace(keys=self.keys // 2)
+            return replace(self, keys=self.keys // 2)
         if self.rows > 16:
-            return self._replace(rows=self.rows // 2, warps=4)
-        return self._replace(stages=1) if self.stages > 1 else None
+            return replace(self, rows=self.rows // 2, warps=4)
+        return replace(self, stages=1) if self.stages > 1 else None
 
 
 def choose(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
@@ -95,8 +97,8 @@ def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
         # No operand but the weights passes through registers, so two programs fit an SM, with a few spills. One's
         # products then run during the other's softmax.
         if batch_invariant:  # it never splits, so a program may be alone on its SM, where it needs the third stage
-            return settings._replace(rows=64, warps=4, per_sm=2)
-        return settings._replace(stages=2, per_sm=2, registers=128)
+            return replace(settings, rows=64, warps=4, per_sm=2)
+        return replace(settings, stages=2, per_sm=2, registers=128)
     return settings
 
 

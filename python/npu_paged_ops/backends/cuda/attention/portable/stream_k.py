@@ -13,14 +13,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from ...common import Pointers, Strides, begin
+from ...common import SCAN, Pointers, Strides, begin
 from ..problem import Numbers, context_length
 from ..results import head_options, join_pieces, notes
 from ..visibility import oldest_key
 from .results import join_row, write_pieces, write_rows
 from .softmax import Keys, Rows, attend
 
-SCAN = tl.constexpr(128)  # lengths in a step of the prefix sum; fixed, so that no batch size recompiles
 NOTE = tl.constexpr(3)  # its fields: the count of pieces, the sequence, and that one's first share
 
 
