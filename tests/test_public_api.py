@@ -29,7 +29,7 @@ NAMES = {
 }  # fmt: skip
 PRIVATE_FOLDERS = {"backends", "ops"}  # despite their names
 SUBMODULES = {npu_paged_ops: {"atb", "distributed", "testing", *PRIVATE_FOLDERS}}
-VARIABLES = {"NPU_PAGED_OPS_CHECK", "NPU_PAGED_OPS_OVERRIDE"}
+VARIABLES = {"NPU_PAGED_OPS_CHECK", "NPU_PAGED_OPS_L2_HINTS", "NPU_PAGED_OPS_OVERRIDE"}
 FLAGS = {"check": {"--device"}, "run": {"--device", "-m"}}
 
 each_module = pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)

@@ -118,7 +118,7 @@ def _attend(
     if return_lse is not False and _arguments.flag("return_lse", return_lse):
         options["lse"] = _limits.new_output("query", query, query.shape[:2], torch.float32)
     attend(tensors, options)
-    return (out, options["lse"]) if return_lse else out
+    return (out, options["lse"]) if "lse" in options else out
 
 
 class AttentionProblem(NamedTuple):
