@@ -329,16 +329,19 @@ def test_another_librarys_write_to_a_view_keeps_its_offset(backend):
 
 @only("reference")
 def test_a_disk_cache_that_another_process_warmed(backend):
-    """This process compiles for some places. The other asks for others, with the same code, shapes and strides."""
-    script = (
-        "import torch; from tests import backend, test_compiled_pools as t; torch._inductor.config.compile_threads = 1;"
-        "t.check_alias(backend.BACKENDS['reference'], torch.compile(t.store_then_read), [(2, 2), (1, 1), (3, 0)]);"
-        "assert t.counters['aot_autograd']['autograd_cache_hit'] >= 2"
-    )
-    check_alias(backend, torch.compile(store_then_read), [(1, 2), (1, 1)])
-    subprocess.run(
-        [sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    )
+    """One process compiles for some places. The next asks for others, with the same code, shapes and strides.
+
+    Both are new, since PyTorch's key holds process-wide settings that other tests may have changed here.
+    """
+    for places, hits in ([(1, 2), (1, 1)], 0), ([(2, 2), (1, 1), (3, 0)], 2):
+        script = (
+            "import torch; from tests import backend, test_compiled_pools as t;"
+            "torch._inductor.config.compile_threads = 1;"
+            f"t.check_alias(backend.BACKENDS['reference'], torch.compile(t.store_then_read), {places});"
+            f"assert t.counters['aot_autograd']['autograd_cache_hit'] >= {hits}"
+        )
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run([sys.executable, "-c", script], check=True, env=env)
 
 
 class Calling(torch.nn.Module):
