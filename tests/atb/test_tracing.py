@@ -11,7 +11,7 @@ from tests import oracle
 from tests.atb import test_cache, test_mla, test_prefill, test_unpaged
 from tests.atb.common import SCALE, assert_rows, hiding, paged_call, triangle
 from tests.backend import F16, only
-from tests.cases import attention_case, ints, randn, rope_tables
+from tests.cases import LATENT, D, attention_case, ints, randn, rope_tables
 
 
 def without(arguments, *names):
@@ -38,7 +38,7 @@ def sample(overload):
         },
         "_npu_paged_attention": decode,
         "_npu_paged_attention_get_workspace": decode,
-        "_npu_paged_attention_mla": without(decode, "value_cache") | {"mla_vheadsize": 32},
+        "_npu_paged_attention_mla": without(decode, "value_cache") | {"mla_vheadsize": D},
         "_npu_paged_attention_v2.out": decode | {"context_lens": [37, 1, 16]},
         "_npu_paged_attention_v2_get_workspace": decode | {"context_lens": [37, 1, 16]},
         "_npu_paged_attention_splitfuse": prefill | {"mask": randn(50, 261)},
@@ -51,9 +51,9 @@ def sample(overload):
         "npu_ring_mla": ring,
         "npu_ring_mla.out": ring | {"output": randn(7, 4, 32), "softmax_lse": torch.zeros(4, 7)},
         mla_name: mla,
-        f"{mla_name}.out": mla | {"output": randn(3, 4, 64)},
+        f"{mla_name}.out": mla | {"output": randn(3, 4, LATENT)},
         f"{mla_name}.lse": mla | {"return_lse": True},
-        f"{mla_name}.lse_out": mla | {"return_lse": True, "output": randn(3, 4, 64), "lse": randn(3, 4, 1)},
+        f"{mla_name}.lse_out": mla | {"return_lse": True, "output": randn(3, 4, LATENT), "lse": randn(3, 4, 1)},
         f"_{mla_name}_get_workspace.lse": mla | {"return_lse": True},
         "npu_paged_decode": attention_case([37, 1, 16]) | {"out": decode["out"], "lse": torch.zeros(3, 4)},
         "npu_paged_prefill": prefill_case | {"out": prefill["out"]},

@@ -54,6 +54,7 @@ class _Constants(Settings, Constants):
     aligned: bool  # KV tiles start at multiples of their size
     folded: bool  # the scores need only a positive factor, which the exponential's own multiply-add applies
     boost: float  # weights are 2^boost times too large, so that float16 does not flush small ones to 0
+    adds_apart: bool  # tensor cores truncate small terms of a large sum, by 0.3% of it over 128k keys
     late_sum: bool
     never_split: bool
     least_steps: int  # in a piece of `attend_tiles`
@@ -101,6 +102,7 @@ def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Setting
         aligned=not (shape.one_query and call.window is not None),
         folded=plain and settings.rows >= 64 and call.score_factor > LEAST_FACTOR,
         boost=15.0 * (call.value_cache.dtype != torch.bfloat16 and call.query.dtype != torch.float32),
+        adds_apart=call.value_cache.itemsize == 1 and call.query.dtype == torch.bfloat16,
         never_split=not settings.by_shares and (short if shape.one_query else call.batch_invariant),
         late_sum=settings.rows < 64,
         least_steps=cdiv(_LEAST_PIECE, settings.keys),

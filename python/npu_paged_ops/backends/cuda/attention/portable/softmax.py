@@ -201,7 +201,10 @@ def _steps(
             values = v[i]
             if values.dtype == tl.float8e4nv:
                 values = values.to(tl.float32 if q[0].dtype == tl.float32 else tl.float16)
-            updated += (tl.dot(p.to(values.dtype), values, acc[i] * decay, input_precision="ieee"),)
+            if C.adds_apart:
+                updated += (tl.fma(acc[i], decay, tl.dot(p.to(values.dtype), values)),)
+            else:
+                updated += (tl.dot(p.to(values.dtype), values, acc[i] * decay, input_precision="ieee"),)
         acc = updated
     return acc, peak, weights
 
