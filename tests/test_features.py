@@ -60,6 +60,14 @@ def test_an_option_cannot_be_lost_on_its_way_to_a_backend():
         Schema.of(OPERATOR.overload._schema, attention.AttentionProblem, attention._axes)
 
 
+@pytest.mark.parametrize("function", [npu_paged_ops.paged_prefill, npu_paged_ops.paged_decode])
+def test_no_keyword_is_dropped_by_a_public_function(function):
+    """One that a short cut forgot would be served, whatever its value."""
+    for name in function.__kwdefaults__:
+        with pytest.raises((TypeError, ValueError), match=name):
+            function(**valid_call(function.__name__) | {name: object()})
+
+
 def imports_of(folder):
     """The modules that a folder's files import, by absolute names."""
     for path in (PACKAGE / folder).rglob("*.py"):

@@ -1,6 +1,7 @@
 """What the release promised still holds: its examples run, and its API has only grown. Nothing here is ever skipped."""
 
 import json
+import re
 import unittest
 
 import pytest
@@ -55,9 +56,13 @@ def test_a_signature_gains_only_parameters_with_defaults(name):
 
 
 @pytest.mark.parametrize("overload", RELEASED["schemas"])
-def test_a_schema_is_the_same(overload):
+def test_a_schema_gains_only_keywords_with_defaults(overload):
     """Both are printed by this PyTorch. Comparing the objects would take a SymInt for an int."""
-    assert surface.schemas()[overload] == str(torch._C.parse_schema(RELEASED["schemas"][overload]))
+    released, today = torch._C.parse_schema(RELEASED["schemas"][overload]), surface.schemas()[overload]
+    for x in torch._C.parse_schema(today).arguments[len(released.arguments) :]:
+        assert x.kwarg_only and x.has_default_value(), x.name
+        today = re.sub(rf", \S+ {x.name}=[^,)]+", "", today)
+    assert today == str(released)
 
 
 def test_commands_and_flags():

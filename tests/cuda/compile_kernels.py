@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a GPU that need not be present: `python -m tests.cuda.compile_kernels 90`.
+"""Compiles the Triton kernels for a GPU that need not be present: `python -m tests.cuda.compile_kernels 90 [CASE ...]`.
 
 Prints a JSON line for each case. It is a program of its own because Triton either interprets or compiles in a process.
 """
@@ -101,6 +101,8 @@ CASES = {
 SM_90_CASES = {  # each takes code or settings that no case above does
     "prefill 64": lambda: attention(True, BF16, 64),
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),
+    "prefill two-sided": lambda: attention(True, BF16, 128, window=300, causal=False),
+    "prefill float8": lambda: attention(True, BF16, 128, cache=F8),
     "prefill invariant": lambda: attention(True, BF16, 128, batch_invariant=True),
 }
 
@@ -167,9 +169,10 @@ def describe_gluon(kernel):
 
 def main():
     gpu = GPUS[int(sys.argv[1])]
-    for name, case in (CASES | SM_90_CASES if gpu.capability == 90 else CASES).items():
+    cases = CASES | SM_90_CASES if gpu.capability == 90 else CASES
+    for name in sys.argv[2:] or cases:
         try:
-            kernels = compile_case(case, gpu)
+            kernels = compile_case(cases[name], gpu)
         except NotImplementedError as error:
             print(json.dumps({"case": name, "refused": str(error)}))
             continue

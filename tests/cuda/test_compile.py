@@ -13,18 +13,22 @@ pytestmark = pytest.mark.compiler
 
 ROOT = Path(__file__).parents[2]
 HOPPER_CASES = [
-    "prefill", "prefill options", "prefill 64", "prefill 256 capped", "mla of several queries", "mla of 128 heads",
+    "prefill", "prefill options", "prefill 64", "prefill 256 capped", "prefill two-sided",
+    "mla of several queries", "mla of 128 heads",
 ]  # fmt: skip
 
 
-def compiled(capability):
+def reports_of(capability, *cases):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["PYTHONPATH"] = os.pathsep.join([str(ROOT / "python"), env.get("PYTHONPATH", "")])
-    command = [sys.executable, "-m", "tests.cuda.compile_kernels", str(capability)]
+    command = [sys.executable, "-m", "tests.cuda.compile_kernels", str(capability), *cases]
     run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    reports = {report["case"]: report for report in map(json.loads, run.stdout.splitlines())}
+    return {report["case"]: report for report in map(json.loads, run.stdout.splitlines())}
 
+
+def compiled(capability):
+    reports = reports_of(capability)
     if capability < 89:
         for case in ("decode float8", "store float8"):
             assert reports.pop(case)["refused"] == (
@@ -47,6 +51,11 @@ def compiled(capability):
 def test_portable_kernels(capability):
     for case, report in compiled(capability).items():
         assert not report["hinted"] and not {"prefill", "mla"} & set(report["kernels"]), case
+
+
+def test_the_rewrite_of_the_ptx_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("NPU_PAGED_OPS_L2_HINTS", "0")
+    assert not reports_of(90, "decode")["decode"]["hinted"]
 
 
 def test_hopper_kernels():

@@ -35,12 +35,20 @@ def listed(lengths, query_lens, **options):
     return [work_list.Entry(*x) for x in entries], [x[1:] for x in joins if x[-1]], n, c.rows
 
 
-@pytest.mark.parametrize(("batch", "window"), [(3, None), (3, 9000), (140, None)])
-def test_every_tile_is_listed_once_and_no_pieces_overlap(backend, batch, window):
+def test_a_two_sided_window_costs_what_its_middle_tiles_do(backend):
+    """The first sequence's tiles see 2,000 keys at its ends and 4,000 between, and the second's up to 3,000."""
+    entries, *_ = listed([8192, 3000] * 9, [8192, 1001] * 9, window=2000, causal=False)
+    assert [x.kv_len for x in entries] == [8192] * 9 + [3000] * 9 + [0]
+
+
+@pytest.mark.parametrize(
+    ("batch", "options"), [(3, {}), (3, {"window": 9000}), (3, {"window": 9000, "causal": False}), (140, {})]
+)
+def test_every_tile_is_listed_once_and_no_pieces_overlap(backend, batch, options):
     r = random.Random(batch)
     lengths = [50000] + [r.choice([0, 1, 200, 700]) for _ in range(batch - 1)]
     query_lens = [3] + [r.choice([0, 1, 1, 3, 40]) for _ in range(batch - 1)]
-    entries, joins, n, rows = listed(lengths, query_lens, window=window)
+    entries, joins, n, rows = listed(lengths, query_lens, **options)
 
     starts = offsets(query_lens).tolist()
     expected = list(zip(range(batch + 1), starts, [*query_lens, PADDING], [*lengths, 0], strict=True))

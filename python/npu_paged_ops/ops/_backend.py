@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_paged_ops.ops._limits import is_cache
 from npu_paged_ops.ops._signatures import Family, Schema
 
 
@@ -58,7 +59,7 @@ def as_nhd(call: Any) -> Any:
     """The call as backends get it, with every cache viewed as [N, P, Hk, D]."""
     if getattr(call, "kv_layout", "NHD") == "NHD":
         return call
-    caches = {name: x.transpose(1, 2) for name, x in call._asdict().items() if isinstance(x, Tensor) and x.dim() == 4}
+    caches = {name: x.transpose(1, 2) for name, x in call._asdict().items() if is_cache(name) and x is not None}
     return call._replace(**caches, kv_layout="NHD")
 
 

@@ -8,9 +8,13 @@ from torch import Tensor
 MAX_SIZE = 1 << 30  # so that a position, with a tile or a window added, stays within int32
 
 
+def is_cache(name: str) -> bool:
+    return name.endswith("_cache")
+
+
 def check(tensors: Mapping[str, Tensor]) -> None:
     """Caches are [N, P, Hk, D] here."""
-    page = next((x.shape[1] for x in tensors.values() if x.dim() == 4), 0)
+    page = next((x.shape[1] for name, x in tensors.items() if is_cache(name)), 0)
     for name, x in tensors.items():
         if max(x.shape, default=0) >= MAX_SIZE:
             raise ValueError(f"{name} must have every axis shorter than 2^30, got shape {list(x.shape)}")

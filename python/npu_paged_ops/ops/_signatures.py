@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
+from npu_paged_ops.ops._limits import is_cache
+
 
 class Axes(NamedTuple):
     """The axes that change with the batch. Checks may ask only how those of a group differ, and whether one is 0."""
@@ -100,7 +102,7 @@ class _Pattern:
                 against[first[name] + x.dim() - 1] = first[name] + x.dim() - 1
             # Kernels are compiled for a cache's strides, and for whether other rows of data can be moved in 16 bytes.
             alignment = 0 if name in axes.lasts or x.dim() < 2 else 15
-            self._stride_bits += [-1 if x.dim() == 4 or i == x.dim() - 1 else alignment for i in range(x.dim())]
+            self._stride_bits += [-1 if is_cache(name) or i == x.dim() - 1 else alignment for i in range(x.dim())]
             self._address_bits.append(alignment)
         self._against = operator.itemgetter(*against, end, end)
         self.families: dict[tuple[Any, ...], Family] = {}

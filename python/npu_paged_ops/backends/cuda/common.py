@@ -8,9 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-Pointers: TypeAlias = (
-    tl.tuple
-)  # t: under the names of the call's fields, and `scratch`. None for a tensor that it lacks
+Pointers: TypeAlias = tl.tuple  # t: `scratch`, and the call's tensors under their fields' names, or None
 Strides: TypeAlias = tl.tuple  # s: by the same names, in elements; 0 for an axis of size 1, so that it broadcasts
 Numbers: TypeAlias = tl.tuple  # n: a plan's integers and floats, by name
 

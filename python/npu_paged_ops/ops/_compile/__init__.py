@@ -9,12 +9,15 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from npu_paged_ops.ops._compile.views import OnBases
 
+NAMESPACES: set[str] = set()  # of the registered operators
+
 
 def register(operator: Any) -> None:
     """For an operator that returns nothing."""
     names = [argument.name for argument in operator._schema.arguments]
     written = [argument.name for argument in operator._schema.arguments if argument.is_write]
     on_bases = OnBases(operator, written)
+    NAMESPACES.add(operator.namespace)
 
     def outputs(arguments: dict[str, Any]) -> list[Tensor]:
         return [arguments[name] for name in written if arguments.get(name) is not None]

@@ -24,6 +24,7 @@ from torch._ops import OperatorBase, OpOverloadPacket
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
 
+from npu_paged_ops.ops._compile import NAMESPACES
 from npu_paged_ops.ops._compile.guard import Guard, groups, name_of, overlapping, place
 
 
@@ -164,7 +165,7 @@ def _may_see_offsets(node: Node) -> bool:
     """`as_strided` takes an offset in the storage, and PyTorch calls it for a view that another library writes."""
     is_operator = isinstance(node.target, (OperatorBase, OpOverloadPacket))
     name = str(node.target)
-    return "as_strided" in name or (is_operator and not name.startswith(("aten.", "npu_paged_ops.", "atb.")))
+    return "as_strided" in name or (is_operator and name.partition(".")[0] not in ("aten", *NAMESPACES))
 
 
 def _storages(nodes: Iterable[Node]) -> set[UntypedStorage]:

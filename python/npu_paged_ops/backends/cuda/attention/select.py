@@ -33,7 +33,7 @@ def why_not_hopper(call: AttentionProblem, gpu: Gpu) -> str | None:
     heads, d = call.query.shape[1:]
     _, page, _, dv = call.value_cache.shape
     data = [x for name in DATA if (x := getattr(call, name)) is not None]
-    caches = [x for x in data if x.dim() == 4]
+    caches = [x for x in (call.key_cache, call.value_cache, call.rope_cache) if x is not None]
     needs = {"an sm_90 GPU": gpu.capability == 90, "a head": heads > 0}
     needs |= {f"a call without {feature}": False for feature in lacking(call, hopper.FEATURES)}
     if call.rope_cache is None:

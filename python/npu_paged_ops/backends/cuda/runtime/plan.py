@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from npu_paged_ops.ops._limits import is_cache
+
 from . import compiler, driver
 from .compiler import Pointer, record
 from .gpu import INTERPRETING, Gpu
@@ -75,12 +77,12 @@ def is_aligned(x: Tensor) -> bool:
     return x.data_ptr() % 16 == 0 and all(n * x.itemsize % 16 == 0 for n in (*strides, x.stride(0), x.shape[-1]))
 
 
-def _describe(x: Tensor, is_data: bool, gpu: Gpu) -> Pointer:
+def _describe(name: str, x: Tensor, is_data: bool, gpu: Gpu) -> Pointer:
     element = "u8" if x.dtype == torch.float8_e4m3fn and not gpu.float8 else _ELEMENT_TYPES[x.dtype]
     if not is_data:
         return Pointer(element, (None,) * max(x.dim(), 1), 0)
     strides: tuple[int | None, ...] = (None,) * (x.dim() - 1)
-    if x.dim() == 4:
+    if is_cache(name):
         strides = (x.stride(0), *(x.stride(axis) * (x.shape[axis] > 1) for axis in (1, 2)))
     return Pointer(element, strides, 16 // x.itemsize if is_aligned(x) else 0)
 
@@ -95,7 +97,7 @@ def plan(
     """
     fields = [name for name, kind in type(call).__annotations__.items() if Tensor in (kind, *get_args(kind))]
     tensors = {name: getattr(call, name) for name in (*data, *fields)}
-    described = {name: None if x is None else _describe(x, name in data, gpu) for name, x in tensors.items()}
+    described = {name: None if x is None else _describe(name, x, name in data, gpu) for name, x in tensors.items()}
     pointers = record({**described, "scratch": Pointer("fp32", (), 4)})
     integers = work(call).integers
     numbers = record({name: _NUMBER_TYPES[type(x)] for name, x in (integers | floats(call)).items()})

@@ -47,7 +47,7 @@ class _Sequences(NamedTuple):
     kv_len: tl.tensor
     tiles: tl.tensor  # over all KV heads
     lightest: tl.tensor  # steps of the first tile
-    heaviest: tl.tensor  # and of the last; 0 without queries
+    heaviest: tl.tensor  # and of the longest; 0 without queries
 
 
 @triton.jit
@@ -73,6 +73,8 @@ def _read(t: Pointers, s: Strides, n: Numbers, seqs: tl.tensor, C: tl.constexpr)
     row_tiles = tl.cdiv(q_len * C.group, C.rows)
     lightest = kv_tiles(n, 0, q_len, kv_len, C)[1]
     heaviest = tl.maximum(kv_tiles(n, (row_tiles - 1) * C.rows, q_len, kv_len, C)[1], lightest)
+    if C.windowed and not C.causal:  # the ends of a sequence cut the window short
+        heaviest = tl.maximum(kv_tiles(n, row_tiles // 2 * C.rows, q_len, kv_len, C)[1], heaviest)
     return _Sequences(q_start, q_len, kv_len, row_tiles * C.kv_heads, lightest, tl.where(q_len > 0, heaviest, 0))
 
 

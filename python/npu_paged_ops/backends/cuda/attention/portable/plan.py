@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from npu_paged_ops.ops._backend import lacking
 from npu_paged_ops.ops.attention import AttentionProblem
 
 from ...runtime.compiler import KernelTooLarge
@@ -13,6 +14,7 @@ from ...runtime.plan import Kernel, Plan, Work, is_aligned
 from ...settings import cdiv, power_of_2_above, power_of_2_below
 from ..problem import LEAST_FACTOR, Constants, Schedule, plan_schedule
 from ..results import JOIN_REGISTERS, join_lanes
+from . import PLAIN_SCORES
 from .settings import Settings, Shape, choose, share_count, split_count
 from .split_kv import attend_tiles, join_tiles
 from .stream_k import NOTE, attend_shares, join_shares
@@ -91,7 +93,6 @@ def plan_portable(call: AttentionProblem, gpu: Gpu) -> Plan:
 
 def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Settings, rope: int) -> _Constants:
     short = call.window is not None and call.window <= _LEAST_PIECE
-    plain = call.softcap is None and call.alibi_slopes is None and call.bias is None and call.k_scale is None
     return _Constants(
         **vars(Constants.of(call, gpu)),
         **vars(settings),
@@ -100,7 +101,7 @@ def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Setting
         value_parts=_parts(call.out.shape[2]),
         one_query=shape.one_query,
         aligned=not (shape.one_query and call.window is not None),
-        folded=plain and settings.rows >= 64 and call.score_factor > LEAST_FACTOR,
+        folded=not lacking(call, PLAIN_SCORES) and settings.rows >= 64 and call.score_factor > LEAST_FACTOR,
         boost=15.0 * (call.value_cache.dtype != torch.bfloat16 and call.query.dtype != torch.float32),
         adds_apart=call.value_cache.itemsize == 1 and call.query.dtype == torch.bfloat16,
         never_split=not settings.by_shares and (short if shape.one_query else call.batch_invariant),

@@ -16,7 +16,7 @@ from triton.language.extra.cuda import gdc_wait
 from ...common import SCAN, Pointers, Strides, begin
 from ..problem import Numbers, context_length
 from ..results import head_options, join_pieces, notes
-from ..visibility import oldest_key
+from ..visibility import oldest_key, visible
 from .results import join_row, write_pieces, write_rows
 from .softmax import Keys, Rows, attend
 
@@ -26,7 +26,8 @@ NOTE = tl.constexpr(3)  # its fields: the count of pieces, the sequence, and tha
 @triton.jit
 def _step_count(n: Numbers, length: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """An empty sequence counts as one step, so that some program writes its zeros."""
-    return tl.maximum(tl.cdiv(length - oldest_key(n, length - 1, length, C), C.keys), 1) + C.seq_cost
+    keys = visible(n, length - 1, length, C)[1] - oldest_key(n, length - 1, length, C)
+    return tl.maximum(tl.cdiv(keys, C.keys), 1) + C.seq_cost
 
 
 @triton.jit
@@ -77,7 +78,7 @@ def attend_shares(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
         length = context_length(t, s, n, seq)
         steps, oldest = _step_count(n, length, C), oldest_key(n, length - 1, length, C)
         start = oldest + tl.maximum(share_start - first, 0) * C.keys
-        stop = tl.minimum(oldest + tl.minimum(share_stop - first, steps) * C.keys, length)
+        stop = tl.minimum(oldest + tl.minimum(share_stop - first, steps) * C.keys, visible(n, length - 1, length, C)[1])
         if (unit == 0) & (first >= share_start):
             fields = (first + steps - 1) // size - share + 1, seq, share
             for i in tl.static_range(NOTE):
