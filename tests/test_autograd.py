@@ -53,6 +53,30 @@ def test_a_write_to_a_view_counts_for_its_base(backend):
         loss.backward()
 
 
+@never("interpreter")
+@pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.parametrize("operator", ["paged_decode", "rope", "rope_and_store"])
+def test_an_exported_program_runs_with_grad_mode_on_but_not_backwards(backend, operator, decomposed):
+    arguments, name = on_device(backend, valid_call(operator)), "x" if operator == "rope" else "query"
+    x = arguments.pop(name)
+    arguments.pop("out", None)
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, arguments):
+            fused = torch.cat([x, x], 1) * self.weight
+            result = getattr(npu_paged_ops, operator)(fused.chunk(2, 1)[0], **arguments)
+            return fused if operator == "rope_and_store" else fused.sum() + result
+
+    model = Model(1, 1, device=x.device, dtype=x.dtype)
+    with torch.no_grad():
+        program = torch.export.export(model, (x, snapshot(arguments)))
+        expected = model(x, snapshot(arguments))
+    result = (program.run_decompositions() if decomposed else program).module()(x, arguments)
+    assert torch.equal(result, expected)
+    with pytest.raises(RuntimeError, match="inference only"):
+        result.sum().backward()
+
+
 def test_a_refused_call_spoils_nothing():
     def refused(**arguments):
         with pytest.raises(IndexError):

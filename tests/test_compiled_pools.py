@@ -96,6 +96,24 @@ def test_every_layer_in_inference_mode(backend, inside):
     check_layers(backend, compiled, new_pool(1), 1, pick, mode=torch.inference_mode)
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
+class Weight(torch.nn.Parameter):
+    pass
+
+
+@never("ascend")
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x.as_subclass(Subclass), lambda x: Weight(x, False)], ids=["tensor", "weight"]
+)
+@pytest.mark.parametrize(("inside", "compiler"), [(False, "aot_eager"), (False, "inductor"), (True, "inductor")])
+def test_caches_of_a_subclass(backend, wrap, inside, compiler):
+    compiled = torch.compile(split_inside(store, 1) if inside else store, backend=compiler, fullgraph=True)
+    check_layers(backend, compiled, new_pool(1), 1, lambda x: map(wrap, [x] if inside else x.unbind(1)), [1, 2, 0])
+
+
 class Layer(torch.nn.Module):
     def __init__(self, holder, caches):
         super().__init__()

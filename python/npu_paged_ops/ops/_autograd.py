@@ -10,6 +10,7 @@ from torch._C import _SetExcludeDispatchKeyGuard as _Excluding
 from torch._C._functorch import TransformType, peek_interpreter_stack
 from torch.autograd import forward_ad
 
+from npu_paged_ops.ops._limits import is_cache
 from npu_paged_ops.ops._signatures import Runner
 
 count_writes = torch._C._increment_version  # `torch.autograd.graph.increment_version`, at a third of its cost
@@ -41,16 +42,36 @@ def _has_tangent(x: Tensor) -> bool:
         return not x.is_inference() and forward_ad.unpack_dual(x).tangent is not None
 
 
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, result: Tensor, *inputs: Any) -> Tensor:
+        context.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> None:
+        raise RuntimeError("npu_paged_ops's operators are for inference only, and have no backward pass")
+
+
+def _base(x: Tensor) -> Tensor:
+    """Autograd lets nothing write to the views that `split` makes, nor use them after a write."""
+    return x if x._base is None or x.requires_grad > x._base.requires_grad else x._base
+
+
 def watcher(call: Any, names: Sequence[str], written: Iterable[str]) -> Callable[..., None]:
     """Runs calls like this one, each as an in-place change: a backward pass that needs an overwritten tensor raises."""
     places = [names.index(name) for name in written if getattr(call, name) is not None]
     outputs = operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1))
+    results = [place for place in places if not is_cache(names[place])]
 
     def run_and_count(run: Runner, args: tuple[Any, ...], addresses: list[int]) -> None:
         if forward_ad._current_level >= 0:
             refuse_derivatives(zip(names, args, strict=True))
         run(args, addresses)
         count_writes(outputs(args))
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):  # an exported graph skips the refusal
+            for place in results:
+                _NoBackward.apply(*[_base(x) for x in (args[place], *args) if isinstance(x, Tensor)])
 
     return run_and_count
 

@@ -25,7 +25,7 @@ def register(operator: Any) -> None:
     def when_faked(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         from npu_paged_ops.ops._compile import inputs  # which imports Dynamo, and that takes seconds
 
-        inputs.note_written(outputs(dict(zip(names, args, strict=False), **kwargs)), str(on_bases.twin._schema))
+        inputs.note_written(outputs(dict(zip(names, args, strict=False), **kwargs)), on_bases.twin)
         return mode.__torch_dispatch__(func, types, args, kwargs)
 
     def when_functionalized(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:

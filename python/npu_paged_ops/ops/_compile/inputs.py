@@ -11,6 +11,7 @@ disk cache. Or it keeps them apart, and then copies one before a write. So when 
 
 import collections
 import dataclasses
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._dynamo.symbolic_convert import tls
 from torch._dynamo.utils import get_static_address_type
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._ops import OperatorBase, OpOverloadPacket
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
@@ -27,8 +29,10 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicC
 from npu_paged_ops.ops._compile import NAMESPACES
 from npu_paged_ops.ops._compile.guard import Guard, groups, name_of, overlapping, place
 
+_PYTHON = torch.DispatchKey.Python  # of a subclass that dispatches by itself, and so has no memory of its own
 
-def note_written(tensors: Sequence[Tensor], schema: str) -> None:
+
+def note_written(tensors: Sequence[Tensor], twin: Any) -> None:
     """Takes the fake tensors that an operator writes. Does nothing unless Dynamo is tracing for a compiler."""
     tracer = getattr(tls, "current_tx", None)
     if tracer is None or tracer.output.export or tracer.output.should_exit:
@@ -38,7 +42,15 @@ def note_written(tensors: Sequence[Tensor], schema: str) -> None:
         tracer.output.add_graph_finalizer(finalizer := _Finalizer(tracer.output, tracer.one_graph))
     finalizer.written.update(x.untyped_storage() for x in tensors)
     finalizer.dtypes.update(x.dtype for x in tensors)
-    finalizer.schemas.add(schema)
+    finalizer.schemas.add(str(twin._schema))
+    _spare_analysis(twin)
+
+
+@functools.cache
+def _spare_analysis(twin: Any) -> None:
+    """Newer releases inspect what operators return in a graph's first run, and fail on a base that is of a subclass."""
+    if mode := getattr(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode", None):
+        torch.library.register_torch_dispatch(twin, mode, lambda _, func, types, args, kwargs: func(*args, **kwargs))
 
 
 class _Input(NamedTuple):
@@ -77,6 +89,7 @@ class _Finalizer:
             i for i, x in enumerate(tensors)
             if (storages[i] in self.written or x.dtype in self.dtypes)
             and i not in shared and x.is_leaf and not x.is_meta and storages[i] not in held
+            and (type(x) is Tensor or isinstance(x, torch.nn.Parameter))  # PyTorch serves other subclasses only merged
         ]  # fmt: skip
         left = members - collections.Counter(storages[i] for i in free)
         merging = any(left[storage] > 1 for storage in changed)
@@ -112,9 +125,9 @@ class _Finalizer:
         guarded = {guard.originating_source for guard in self._output.guards}
         return [
             x for x in found
-            if x.source in guarded and type(x.real) in (Tensor, torch.nn.Parameter)
+            if x.source in guarded and isinstance(x.real, Tensor) and not torch._C._dispatch_keys(x.real).has(_PYTHON)
             and torch._C._has_storage(x.real) and not x.real.is_nested
-            and (type(x.real) is Tensor or x.fake.untyped_storage() in self.written)
+            and (not isinstance(x.real, torch.nn.Parameter) or x.fake.untyped_storage() in self.written)
         ]  # fmt: skip
 
     def _replace(self, graph: GraphModule, old: _Input, new: Tensor) -> None:
@@ -153,7 +166,7 @@ def _with_own_storage(x: Tensor, offset: int) -> Tensor:
     with torch.inference_mode(x.is_inference()):
         new = x.detach()
         new.data = x.new_empty(0).set_(storage, offset, x.shape, x.stride())
-        return new.requires_grad_(x.requires_grad) if type(x) is Tensor else torch.nn.Parameter(new, x.requires_grad)
+        return Tensor._make_subclass(type(x), new, x.requires_grad)
 
 
 def _is_unchecked(x: Tensor) -> bool:
