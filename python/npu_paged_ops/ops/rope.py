@@ -74,10 +74,6 @@ class RopeCall(NamedTuple):
     out: Tensor  # may be x
     style: str
 
-    @property
-    def interleaved(self) -> bool:
-        return self.style == "gptj"
-
 
 class RopeAndStoreCall(NamedTuple):
     query: Tensor
@@ -95,10 +91,6 @@ class RopeAndStoreCall(NamedTuple):
     v_scale_number: float | None
     style: str
     kv_layout: str
-
-    @property
-    def interleaved(self) -> bool:
-        return self.style == "gptj"
 
     @property
     def store(self) -> StoreCall:

@@ -35,7 +35,7 @@ def _constants(
     (_, heads, d), half = x.shape, call.cos.shape[1]
     rows, width = settings.row_tile(d, x.itemsize, tile_bytes)
     pairs, rest = min(power_of_2_above(half), width), min(power_of_2_above(d - 2 * half), width)
-    return _Constants(max(heads, 1), d, half, pairs, rest, call.interleaved, rows, gpu.dependent_launch, store)
+    return _Constants(max(heads, 1), d, half, pairs, rest, call.style == "gptj", rows, gpu.dependent_launch, store)
 
 
 def rope(call: RopeCall, gpu: Gpu) -> Plan:
