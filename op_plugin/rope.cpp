@@ -5,9 +5,9 @@ namespace npo {
 namespace {
 
 void Rope(const at::Tensor& x, const at::Tensor& positions, const at::Tensor& cos, const at::Tensor& sin,
-          const at::Tensor& out, bool interleaved) {
+          const at::Tensor& out, std::string_view style) {
     Passes passes(x);
-    passes.UseTables(positions, cos, sin, interleaved);
+    passes.UseTables(positions, cos, sin, style == "gptj");
     passes.Rotate("x", x, "out", out);
     passes.Enqueue("npo_rope", LaunchRope);
 }
@@ -16,9 +16,9 @@ void RopeAndStore(const at::Tensor& query, const at::Tensor& key, const MaybeTen
                   const at::Tensor& cos, const at::Tensor& sin, const at::Tensor& keyCache,
                   const MaybeTensor& valueCache, const at::Tensor& slots, const MaybeTensor& keyScale,
                   const MaybeTensor& valueScale, std::optional<double> keyDivisor, std::optional<double> valueDivisor,
-                  bool interleaved) {
+                  std::string_view style) {
     Passes passes(query);
-    passes.UseTables(positions, cos, sin, interleaved);
+    passes.UseTables(positions, cos, sin, style == "gptj");
     passes.UseSlots(slots, keyCache);
     passes.Store("key", key, "key_cache", keyCache, keyScale, keyDivisor, true);
     if (value) {
@@ -31,11 +31,11 @@ void RopeAndStore(const at::Tensor& query, const at::Tensor& key, const MaybeTen
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu_paged_ops, m) {
-    m.def("rope.npu(Tensor x, Tensor positions, Tensor cos, Tensor sin, Tensor(a!) out, bool interleaved) -> ()");
+    m.def("rope.npu(Tensor x, Tensor positions, Tensor cos, Tensor sin, Tensor(a!) out, str style) -> ()");
     m.def(
         "rope_and_store.npu(Tensor(a!) query, Tensor key, Tensor? value, Tensor positions, Tensor cos, Tensor sin, "
         "Tensor(b!) key_cache, Tensor(c!)? value_cache, Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale, "
-        "float? k_scale_number, float? v_scale_number, bool interleaved) -> ()");
+        "float? k_scale_number, float? v_scale_number, str style) -> ()");
 }
 
 TORCH_LIBRARY_IMPL(npu_paged_ops, PrivateUse1, m) {
