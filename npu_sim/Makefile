@@ -17,9 +17,9 @@ TORCH_HEADERS = $(addprefix -isystem $(SITE)/torch/include,/ /torch/csrc/api/inc
 # Not -march=native: the build may be cached from another machine.
 SIMD := $(if $(shell grep -s -m1 -w avx2 /proc/cpuinfo),-mavx2 -mfma)
 
-HEADERS := $(wildcard $(SIM)/model/*.h $(SIM)/runtime/*.h $(SIM)/include/*.h) $(ROOT)/kernels_ascendc/arguments.h
-MODEL := $(patsubst $(SIM)/%.cpp,$(OUT)/objects/%.o,$(wildcard $(SIM)/model/*.cpp))
-RUNTIME := $(OUT)/objects/runtime/acl.o $(OUT)/objects/runtime/launcher.o
+HEADERS := $(wildcard $(SIM)/*/*.h) $(ROOT)/kernels_ascendc/arguments.h
+MODEL := $(patsubst $(SIM)/%.cpp,$(OUT)/objects/%.o,$(wildcard $(SIM)/model/*.cpp $(SIM)/timeline/*.cpp))
+RUNTIME := $(patsubst %,$(OUT)/objects/runtime/%.o,acl estimates launcher)
 PRODUCT := $(shell find $(ROOT)/kernels_ascendc $(ROOT)/op_plugin -type f) $(ROOT)/setup.py
 
 all: $(OUT)/plugin.done $(LIB)/libnpu_sim_aten.so
@@ -31,7 +31,7 @@ $(OUT)/venv.done: $(SIM)/requirements.txt
 	$(VENV)/bin/pip install -q -r $<
 	touch $@
 
-$(OUT)/objects/model/%.o: $(SIM)/model/%.cpp $(HEADERS)
+$(MODEL): $(OUT)/objects/%.o: $(SIM)/%.cpp $(HEADERS)
 	mkdir -p $(@D)
 	$(COMPILE) -O3 $(SIMD) -fno-semantic-interposition -c $< -o $@
 
@@ -61,6 +61,9 @@ $(OUT)/plugin.done: $(PRODUCT) $(HEADERS) $(SIM)/runtime/ascendc.cmake $(LIB)/li
 	+cd $(ROOT) && PATH="$(VENV)/bin:$$PATH" ASCEND_HOME_PATH=$(OUT)/cann CXXFLAGS="$(STRICT)" \
 	    python setup.py -q build_ext --build-temp $(OUT)/cmake --build-lib $(OUT)/plugin
 	touch $@
+
+$(OUT)/calibration: $(wildcard $(SIM)/calibration/*.cpp) $(MODEL) $(HEADERS)
+	$(COMPILE) -O1 -I$(SIM)/include $(filter-out %.h,$^) -o $@
 
 # For tests/ascend.
 $(OUT)/planted_faults: $(ROOT)/tests/ascend/planted_faults.cpp $(MODEL) $(HEADERS)

@@ -98,9 +98,11 @@ struct Nd2NzParams {
     npu_sim::Bits16 ndNum = 0;
     npu_sim::Bits16 nValue = 0;
     npu_sim::Bits16 dValue = 0;
+    npu_sim::Bits16 srcNdMatrixStride = 0;
     npu_sim::Bits16 srcDValue = 0;
     npu_sim::Bits16 dstNzC0Stride = 0;
     npu_sim::Bits16 dstNzNStride = 0;
+    npu_sim::Bits16 dstNzMatrixStride = 0;
 };
 
 struct LoadData2DParams {

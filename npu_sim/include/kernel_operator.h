@@ -183,9 +183,11 @@ void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const Da
 
 template <typename T>
 void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& params) {
-    npu_sim::Covered(params.ndNum == 1, "ndNum = 1");
+    npu_sim::Covered(params.ndNum == 1 || params.srcNdMatrixStride == params.nValue * params.srcDValue,
+                     "source matrices that follow each other");
     npu_sim::CopyNdToNz(dst.at, src.at,
-                        {params.nValue, params.dValue, params.srcDValue, params.dstNzC0Stride, params.dstNzNStride});
+                        {params.nValue, params.dValue, params.srcDValue, params.dstNzC0Stride, params.dstNzNStride,
+                         params.ndNum, params.dstNzMatrixStride});
 }
 
 template <typename T>
@@ -242,6 +244,8 @@ NPU_SIM_WITH_NUMBER(Adds, kAdd)
 NPU_SIM_WITH_NUMBER(Muls, kMul)
 NPU_SIM_WITH_NUMBER(Maxs, kMax)
 NPU_SIM_WITH_NUMBER(Mins, kMin)
+NPU_SIM_WITH_NUMBER(ShiftLeft, kShiftLeft)
+NPU_SIM_WITH_NUMBER(ShiftRight, kShiftRight)
 NPU_SIM_UNARY(Exp, kExp)
 NPU_SIM_UNARY(Ln, kLn)
 NPU_SIM_UNARY(Abs, kAbs)
@@ -285,6 +289,18 @@ void WholeReduceMax(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_
     npu_sim::ReduceRepeats("WholeReduceMax", npu_sim::VectorOp::kMax, dst.at, {src.at, srcBlkStride, srcRepStride},
                            {npu_sim::FirstLanes(mask), repeats});
 }
+
+#define NPU_SIM_BLOCK_REDUCE(Name, op)                                                                    \
+    template <typename T>                                                                                 \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, npu_sim::Bits8 repeats, int32_t mask, \
+              int32_t dstRepStride, npu_sim::Bits16 srcBlkStride, npu_sim::Bits16 srcRepStride) {         \
+        npu_sim::Covered(dstRepStride == 1, "dstRepStride = 1");                                          \
+        npu_sim::ReduceBlocks(#Name, npu_sim::VectorOp::op, dst.at, {src.at, srcBlkStride, srcRepStride}, \
+                              {npu_sim::FirstLanes(mask), repeats});                                      \
+    }
+
+NPU_SIM_BLOCK_REDUCE(BlockReduceSum, kAdd)
+NPU_SIM_BLOCK_REDUCE(BlockReduceMax, kMax)
 
 template <typename T>
 void Brcb(const LocalTensor<T>& dst, const LocalTensor<T>& src, npu_sim::Bits8 repeats,

@@ -86,6 +86,11 @@ Instruction::Instruction(const char* name, Pipe pipe)
     }
 }
 
+bool Instruction::Schedule(Action action, uint32_t amount, Type type) const {
+    Note(action, static_cast<Pipe>(stamp % 8), amount);
+    return !CurrentLaunch().dry || type < Type::kHalf;
+}
+
 void Instruction::Require(const Local& x, Memory memory, uint32_t alignment, const char* operand) const {
     if (x.memory != memory) {
         Fail("layout", std::string(operand) + " must be in " + kMemoryNames[memory]);
@@ -133,6 +138,7 @@ void ScalarRead(const Local& from, void* value) {
     const Instruction op("GetValue", kScalar);
     const uint32_t size = SizeOf(from.type);
     op.Require(from, kUb, size, "the tensor");
+    Note(Action::kScalar, kScalar);
     op.Use(op.Read(from, 0), LowBits(size) << from.address % kDataBlock);
     std::memcpy(value, op.Bytes(from, 0), size);
 }
@@ -141,6 +147,7 @@ void ScalarWrite(const Local& to, const void* value) {
     const Instruction op("SetValue", kScalar);
     const uint32_t size = SizeOf(to.type);
     op.Require(to, kUb, size, "the tensor");
+    Note(Action::kScalar, kScalar);
     op.Write(to, 0).written |= LowBits(size) << to.address % kDataBlock;
     std::memcpy(op.Bytes(to, 0), value, size);
 }
@@ -153,6 +160,7 @@ void SetEvent(Pipe from, Pipe to, int32_t id) {
         Fail("event", EventName(from, to, id) + " is set twice");
     }
     event = Drained(core, from);
+    Note(Action::kSetEvent, from, EventIndex(from, to, id));
 }
 
 void WaitEvent(Pipe from, Pipe to, int32_t id) {
@@ -164,10 +172,12 @@ void WaitEvent(Pipe from, Pipe to, int32_t id) {
     }
     Learn(core, to, *event);
     event.reset();
+    Note(Action::kWaitEvent, to, EventIndex(from, to, id));
 }
 
 void Barrier(Pipe pipe) {
     NameInstruction("PipeBarrier");
+    Note(Action::kBarrier, pipe);
     Core& core = CurrentCore();
     if (pipe == kScalar) {
         Fail("range", "there is no barrier for PIPE_S");
@@ -193,6 +203,7 @@ void SetCrossFlag(uint8_t mode, Pipe pipe, uint16_t id) {
         Fail("range", "a flag cannot follow PIPE_S or PIPE_ALL");
     }
     CheckPipe(core, pipe);
+    Note(Action::kSetFlag, pipe, id);
     for (uint32_t member = 0; member < kGroupCores; ++member) {
         if (core.Cube() != (member == 0)) {
             std::deque<Clock>& queue = GroupCore(member).flags[id][core.member / 2];
@@ -208,6 +219,7 @@ void WaitCrossFlag(uint16_t id) {
     NameInstruction("CrossCoreWaitFlag");
     Core& core = CurrentCore();
     CheckRange("the flag id", id, 0, kFlagIds - 1);
+    Note(Action::kWaitFlag, kScalar, id);
     for (uint32_t sender = 0; sender < (core.Cube() ? 2 : 1); ++sender) {
         std::deque<Clock>& queue = core.flags[id][sender];
         if (queue.empty()) {

@@ -54,6 +54,7 @@ struct Core {
     std::array<uint64_t, 256> cachedLines{};
     LocalMemory memories[kMemories];
     Counts counts;
+    Program program;
 
     bool Cube() const { return member == 0; }
 };
@@ -64,6 +65,9 @@ const Launch& CurrentLaunch();
 Stamp NextStamp(uint32_t agent);
 Stamp GroupStart();  // earlier stamps are those of other groups of cores
 void NameInstruction(const char* name);
+
+// Adds the instruction that was last named to the core's program, if the launch keeps those.
+void Note(Action action, Pipe pipe, uint32_t amount = 0);
 
 // Lets the group's other cores run until `ready`.
 void WaitUntil(const std::function<bool()>& ready, const std::string& waitsFor);
@@ -81,6 +85,9 @@ inline uint32_t LowBits(uint32_t count) {
 class Instruction {
 public:
     Instruction(const char* name, Pipe pipe);
+
+    // Puts it on the timeline. Returns whether it is to be carried out, on data of this type.
+    bool Schedule(Action action, uint32_t amount, Type type) const;
 
     void Require(const Local& x, Memory memory, uint32_t alignment, const char* operand) const;
 

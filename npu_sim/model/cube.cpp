@@ -19,6 +19,10 @@ void CheckLoad(const Instruction& op, const Local& dst, const Local& src, uint32
     CheckRange("repeatTimes", count, 1, 255);
 }
 
+bool ScheduleLoad(const Instruction& op, const Local& dst, uint32_t fractals) {
+    return op.Schedule(dst.memory == kL0a ? Action::kToL0a : Action::kToL0b, fractals * kFractal, dst.type);
+}
+
 // A square of 16 x 16 elements. One of 32-bit elements is two fractals, `dstStep` bytes apart in `dst`.
 template <typename T>
 void Transpose(const Instruction& op, const Local& dst, uint64_t to, uint64_t dstStep, const Local& src,
@@ -122,6 +126,9 @@ void LoadFractals(const Local& dst, const Local& src, uint32_t count, uint32_t s
     if (transposed && SizeOf(src.type) != 2) {
         Fail("dtype", "only 16-bit types can be transposed");
     }
+    if (!ScheduleLoad(op, dst, count)) {
+        return;
+    }
     for (uint64_t i = 0; i < count; ++i) {
         const uint64_t from = i * srcStride * kFractal;
         if (transposed) {
@@ -141,6 +148,9 @@ void LoadSquares(const Local& dst, const Local& src, uint32_t count, uint32_t sr
     if (SizeOf(src.type) != 4) {
         Fail("model", "only 32-bit types are covered");
     }
+    if (!ScheduleLoad(op, dst, 2 * count)) {
+        return;
+    }
     for (uint64_t i = 0; i < count; ++i) {
         Transpose<uint32_t>(op, dst, i * kFractal, (fractalGap + 1) * kFractal, src, i * srcStride * 2 * kFractal);
     }
@@ -157,7 +167,11 @@ void Multiply(const Local& c, const Local& a, const Local& b, uint32_t m, uint32
     const uint32_t across = DivUp(n, kSide);
     const uint32_t pitch = DivUp(k, kSide) * kSide;
     op.core.counts.multiplyAdds += uint64_t{m} * n * k;
-    op.core.counts.cubeTiles += paddedM / kSide * across * (pitch / kSide);
+    const uint32_t tiles = paddedM / kSide * across * (pitch / kSide);
+    op.core.counts.cubeTiles += tiles;
+    if (!op.Schedule(Action::kMultiply, a.type == Type::kFloat ? 4 * tiles : tiles, a.type)) {
+        return;
+    }
 
     static std::vector<float> left, right, panel;
     left.assign((m + kRowsAtOnce) * pitch, 0.0f);

@@ -48,6 +48,7 @@ void ScalarRead(const Remote& from, void* value, uint32_t bytes) {
     Core& core = CurrentCore();
     const uint64_t line = from.address / GlobalMemory::kLineBytes;
     uint64_t& cached = core.cachedLines[line * 0x9E3779B97F4A7C15 >> 56];
+    Note(Action::kReadIndex, kScalar, cached != line);
     if (cached != line) {
         cached = line;
         Global().ReadLine(Instruction("GetValue", kScalar), from, line);
@@ -59,6 +60,9 @@ void CopyIn(const Local& dst, const Remote& src, const Bursts& bursts) {
     const Instruction op("DataCopyPad", kMte2);
     CheckBursts(op, dst, bursts);
     const Region region = RegionOf(src, bursts);
+    if (!Global().Schedule(op, Action::kToUb, dst.type, region)) {
+        return;
+    }
     const bool scratch = Global().Transfer(op, src, region, false);
     for (uint64_t burst = 0; burst < bursts.count; ++burst) {
         for (uint32_t done = 0; done < bursts.bytes; done += kDataBlock) {
@@ -72,6 +76,9 @@ void CopyOut(const Remote& dst, const Local& src, const Bursts& bursts) {
     const Instruction op("DataCopyPad", kMte3);
     CheckBursts(op, src, bursts);
     const Region region = RegionOf(dst, bursts);
+    if (!Global().Schedule(op, Action::kFromUb, src.type, region)) {
+        return;
+    }
     GlobalMemory& global = Global();
     const bool scratch = global.Transfer(op, dst, region, true);
     for (uint64_t burst = 0; burst < bursts.count; ++burst) {
@@ -95,13 +102,22 @@ void CopyNdToNz(const Local& dst, const Remote& src, const NdMatrix& matrix) {
     CheckRange("srcDValue", matrix.srcStride, 1, 65535);
     CheckRange("dstNzC0Stride", matrix.colStep, 1, 16384);
     CheckRange("dstNzNStride", matrix.rowStep, 1, 16384);
-    const Region region{src.address, matrix.cols * size, matrix.srcStride * size, matrix.rows};
+    CheckRange("ndNum", matrix.count, 1, 4095);
+    CheckRange("dstNzMatrixStride", matrix.matrixStep, matrix.count > 1, 16384);
+    if (matrix.matrixStep * size % kDataBlock != 0) {
+        Fail("alignment", "each matrix must start on a multiple of 32 bytes");
+    }
+    const Region region{src.address, matrix.cols * size, matrix.srcStride * size, matrix.count * matrix.rows};
+    if (!Global().Schedule(op, Action::kToL1, dst.type, region)) {
+        return;
+    }
     const bool scratch = Global().Transfer(op, src, region, false);
-    for (uint64_t row = 0; row < matrix.rows; ++row) {
+    for (uint64_t row = 0; row < region.count; ++row) {
+        const uint64_t start =
+            row / matrix.rows * matrix.matrixStep * size + row % matrix.rows * matrix.rowStep * kDataBlock;
         for (uint64_t done = 0; done < region.bytes; done += kDataBlock) {
-            Fetch(op, dst, row * matrix.rowStep * kDataBlock + done * matrix.colStep, scratch,
-                  region.address + row * region.stride + done, std::min<uint64_t>(kDataBlock, region.bytes - done),
-                  true);
+            Fetch(op, dst, start + done * matrix.colStep, scratch, region.address + row * region.stride + done,
+                  std::min<uint64_t>(kDataBlock, region.bytes - done), true);
         }
     }
 }
@@ -117,6 +133,9 @@ void CopyResult(const Remote& dst, const Local& src, uint32_t m, uint32_t n, uin
         Fail("layout", "nSize and srcStride must be multiples of 16");
     }
     const Region region{dst.address, n * sizeof(float), dstStride * sizeof(float), m};
+    if (!Global().Schedule(op, Action::kFromL0c, src.type, region)) {
+        return;
+    }
     GlobalMemory& global = Global();
     const bool scratch = global.Transfer(op, dst, region, true);
     for (uint64_t row = 0; row < m; ++row) {

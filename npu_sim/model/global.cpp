@@ -44,6 +44,14 @@ bool GlobalMemory::InScratch(uint64_t address) const {
     return launch_.scratch && address >= launch_.scratch->begin && address < launch_.scratch->end;
 }
 
+bool GlobalMemory::Schedule(const Instruction& op, Action action, Type type, const Region& region) const {
+    std::vector<npu_sim::Transfer>& transfers = op.core.program.transfers;
+    if (launch_.programs) {
+        transfers.push_back({region, InScratch(region.address)});
+    }
+    return op.Schedule(action, transfers.size() - 1, type);
+}
+
 bool GlobalMemory::Transfer(const Instruction& op, const Remote& tensor, const Region& region, bool writes) {
     CheckBounds(tensor, region);
     Counts& counts = op.core.counts;

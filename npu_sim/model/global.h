@@ -5,21 +5,14 @@
 
 namespace npu_sim {
 
-// `count` runs of `bytes`, `stride` apart.
-struct Region {
-    uint64_t address;
-    uint64_t bytes;
-    uint64_t stride;
-    uint64_t count;
-
-    uint64_t End() const { return address + (count - 1) * stride + bytes; }
-};
-
 // Scratch is reused all the time, so it has a history for each block. Accesses to tensors are logged instead, and
 // judged to the byte when the kernel has ended.
 class GlobalMemory {
 public:
     explicit GlobalMemory(const Launch& launch);
+
+    // Puts a DMA on the timeline. Returns whether it is to be carried out.
+    bool Schedule(const Instruction& op, Action action, Type type, const Region& region) const;
 
     // Checks and counts a DMA. Returns whether it is in scratch.
     bool Transfer(const Instruction& op, const Remote& tensor, const Region& region, bool writes);

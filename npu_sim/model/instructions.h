@@ -67,6 +67,8 @@ struct NdMatrix {
     uint32_t srcStride;  // elements
     uint32_t colStep;    // blocks
     uint32_t rowStep;
+    uint32_t count;       // of such matrices, each after the last in the source
+    uint32_t matrixStep;  // elements
 };
 
 void CopyNdToNz(const Local& dst, const Remote& src, const NdMatrix& matrix);
@@ -76,7 +78,22 @@ void SetHf32(bool on);
 void Multiply(const Local& c, const Local& a, const Local& b, uint32_t m, uint32_t n, uint32_t k, bool fromZero);
 void CopyResult(const Remote& dst, const Local& src, uint32_t m, uint32_t n, uint32_t srcStride, uint32_t dstStride);
 
-enum class VectorOp { kAdd, kSub, kMul, kDiv, kMax, kMin, kExp, kLn, kAbs, kCastNone, kCastRint, kDuplicate };
+enum class VectorOp {
+    kAdd,
+    kSub,
+    kMul,
+    kDiv,
+    kMax,
+    kMin,
+    kExp,
+    kLn,
+    kAbs,
+    kCastNone,
+    kCastRint,
+    kDuplicate,
+    kShiftLeft,
+    kShiftRight
+};
 
 struct Operand {
     Local at;
@@ -95,6 +112,7 @@ uint64_t FirstLanes(uint64_t count);
 void Elementwise(const char* name, VectorOp op, const Operand& dst, const Operand* a, const Operand* b, uint32_t number,
                  const Repeats& repeats);
 void ReduceRepeats(const char* name, VectorOp op, const Local& dst, const Operand& src, const Repeats& repeats);
+void ReduceBlocks(const char* name, VectorOp op, const Local& dst, const Operand& src, const Repeats& repeats);
 void Broadcast(const Operand& dst, const Local& src, uint32_t repeats);
 void GatherBytes(const Local& dst, const Local& src, const Local& offsets, uint32_t base, uint32_t count);
 

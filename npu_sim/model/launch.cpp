@@ -52,7 +52,8 @@ void Start(uint32_t member, uint32_t block) {
     core.issued = {};
     core.cachedLines = {};
     core.counts = {};
-    core.counts.cube = core.Cube();
+    core.program = {};
+    core.counts.cube = core.program.cube = core.Cube();
     for (LocalMemory& memory : core.memories) {
         std::fill_n(memory.shadows.begin(), (memory.placed + kDataBlock - 1) / kDataBlock, Shadow{});
         memory.placed = 0;
@@ -100,10 +101,15 @@ void RunGroup(uint32_t block, std::vector<Counts>& counts) {
             Fail("deadlock", "waits for " + machine.threads[member].waitsFor + ", which no core will set");
         }
     }
+    Group group;
     for (uint32_t member : members) {
         machine.current = &machine.cores[member];
         CheckAllConsumed(*machine.current);
         counts.push_back(machine.current->counts);
+        group.push_back(std::move(machine.current->program));
+    }
+    if (machine.launch->programs) {
+        machine.launch->programs->push_back(std::move(group));
     }
     machine.current = nullptr;
 }
@@ -139,6 +145,12 @@ Stamp NextStamp(uint32_t agent) {
 
 void NameInstruction(const char* name) {
     machine.instruction = name;
+}
+
+void Note(Action action, Pipe pipe, uint32_t amount) {
+    if (machine.launch->programs) {
+        machine.current->program.orders.push_back({machine.instruction, amount, action, pipe});
+    }
 }
 
 void Fail(const char* rule, const std::string& what) {

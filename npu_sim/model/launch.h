@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "instructions.h"
+#include "../timeline/program.h"
 
 namespace npu_sim {
 
@@ -13,7 +13,7 @@ struct Chip {
     uint32_t cubeCores;  // each has two vector cores
 };
 
-// What one core did. These are counts; the model has no notion of time.
+// What one core did. These are counts; times come from timeline/.
 struct Counts {
     bool cube = false;
     uint64_t inputBytes = 0;  // the scalar unit's too, by cache line
@@ -44,6 +44,11 @@ struct Launch {
     std::shared_ptr<Scratch> scratch;
     std::vector<Remote> unordered;                      // where writes may collide by contract
     std::function<bool(uint64_t, uint64_t)> allocated;  // whether the device owns [begin, end)
+    std::vector<Group>* programs = nullptr;             // if given, gets what each core did, for the timeline
+
+    // Floating-point data is then neither moved, computed nor checked. No kernel branches on it, so the programs are
+    // the same, and come far sooner.
+    bool dry = false;
 };
 
 // Throws Fault. Kernels from different threads run one at a time.

@@ -1,4 +1,5 @@
 // The vector unit. A repeat is 64 lanes: the model covers arithmetic on 32-bit types, and casts to and from float.
+#include <bit>
 #include <cmath>
 
 #include "core.h"
@@ -126,6 +127,28 @@ void ComputeIntegers(VectorOp op, int32_t* out, const int32_t* a, const int32_t*
     }
 }
 
+void Shift(VectorOp op, uint32_t* out, const uint32_t* a, uint32_t bits) {
+    CheckRange("the shift", bits, 0, 32);
+    for (uint32_t i = 0; i < kLanes; ++i) {
+        out[i] = op == VectorOp::kShiftLeft ? uint64_t{a[i]} << bits : uint64_t{a[i]} >> bits;
+    }
+}
+
+// Leaves the results for each `kLanes / results` lanes in the first lanes. The hardware sums as a binary tree.
+void Fold(VectorOp op, Register& x, uint64_t lanes, uint32_t results) {
+    const bool sums = op == VectorOp::kAdd;
+    for (uint32_t i = 0; i < kLanes; ++i) {
+        x.floats[i] = lanes >> i & 1 ? x.floats[i] : (sums ? 0.0f : -INFINITY);
+    }
+    for (uint32_t count = kLanes / 2; count >= results; count /= 2) {
+        for (uint32_t i = 0; i < count; ++i) {
+            const float a = x.floats[2 * i];
+            const float b = x.floats[2 * i + 1];
+            x.floats[i] = sums ? a + b : Greater(a, b);
+        }
+    }
+}
+
 void Cast(Type to, Type from, Register& out, const Register& a) {
     for (uint32_t i = 0; i < kLanes; ++i) {
         if (to == Type::kFloat) {
@@ -143,6 +166,14 @@ void CheckTypes(VectorOp op, Type to, Type from) {
         const bool narrows = from == Type::kFloat && narrow(to) && (op == VectorOp::kCastRint || to == Type::kHalf);
         if (!widens && !narrows) {
             Fail("dtype", "a 16-bit type widens to float with CAST_NONE, and float narrows with a rounding mode");
+        }
+        return;
+    }
+    if (op >= VectorOp::kShiftLeft) {
+        if (to >= Type::kInt64 || to == Type::kInt8) {
+            Fail("dtype", "only integers of 16 or 32 bits can be shifted");
+        } else if (to != Type::kUInt32) {
+            Fail("model", "only shifts of uint32_t are covered");
         }
         return;
     }
@@ -187,6 +218,10 @@ void Elementwise(const char* name, VectorOp kind, const Operand& dst, const Oper
     const Stream out(op, dst, repeats.lanes, "dst");
     const Stream left(op, a ? *a : dst, repeats.lanes, "src0");
     const Stream right(op, b ? *b : dst, repeats.lanes, "src1");
+    const bool slow = kind == VectorOp::kExp || kind == VectorOp::kLn || kind == VectorOp::kDiv;
+    if (!op.Schedule(slow ? Action::kSlowRepeats : Action::kRepeats, repeats.count, from)) {
+        return;
+    }
     Register x{}, y, z{};
     std::fill_n(y.words, kLanes, number);
     for (uint32_t repeat = 0; repeat < repeats.count; ++repeat) {
@@ -198,6 +233,8 @@ void Elementwise(const char* name, VectorOp kind, const Operand& dst, const Oper
         }
         if (kind == VectorOp::kDuplicate) {
             z = y;
+        } else if (kind >= VectorOp::kShiftLeft) {
+            Shift(kind, z.words, x.words, number);
         } else if (from != dst.at.type) {
             Cast(dst.at.type, from, z, x);
         } else if (from == Type::kFloat) {
@@ -209,32 +246,43 @@ void Elementwise(const char* name, VectorOp kind, const Operand& dst, const Oper
     }
 }
 
-// The hardware sums a repeat as a binary tree.
 void ReduceRepeats(const char* name, VectorOp kind, const Local& dst, const Operand& src, const Repeats& repeats) {
     const Instruction op(name, kVector);
     CheckTypes(VectorOp::kDiv, dst.type, src.at.type);  // floating types alone
     CheckRepeats(op, repeats);
     op.Require(dst, kUb, sizeof(float), "dst");
     const Stream in(op, src, repeats.lanes, "src");
-    const bool sums = kind == VectorOp::kAdd;
+    if (!op.Schedule(Action::kReductions, repeats.count, dst.type)) {
+        return;
+    }
     for (uint32_t repeat = 0; repeat < repeats.count; ++repeat) {
         Register x{};
         in.Load(repeat, x, false);
-        for (uint32_t i = 0; i < kLanes; ++i) {
-            x.floats[i] = repeats.lanes >> i & 1 ? x.floats[i] : (sums ? 0.0f : -INFINITY);
-        }
-        for (uint32_t count = kLanes / 2; count > 0; count /= 2) {
-            for (uint32_t i = 0; i < count; ++i) {
-                const float a = x.floats[2 * i];
-                const float b = x.floats[2 * i + 1];
-                x.floats[i] = sums ? a + b : Greater(a, b);
-            }
-        }
+        Fold(kind, x, repeats.lanes, 1);
         const uint32_t offset = repeat * sizeof(float);
         const uint32_t within = (dst.address + offset) % kDataBlock;
         Shadow& shadow = repeat == 0 || within == 0 ? op.Write(dst, offset) : op.Find(dst, offset);
         shadow.written |= LowBits(sizeof(float)) << within;
         std::memcpy(op.Bytes(dst, offset), x.floats, sizeof(float));
+    }
+}
+
+// A block with no lane in the mask leaves its result as it was.
+void ReduceBlocks(const char* name, VectorOp kind, const Local& dst, const Operand& src, const Repeats& repeats) {
+    const Instruction op(name, kVector);
+    CheckTypes(VectorOp::kDiv, dst.type, src.at.type);
+    CheckRepeats(op, repeats);
+    const Operand results{dst, 1, 1};
+    const Stream out(op, results, FirstLanes((std::bit_width(repeats.lanes) + 7) / 8), "dst");
+    const Stream in(op, src, repeats.lanes, "src");
+    if (!op.Schedule(Action::kRepeats, repeats.count, dst.type)) {
+        return;
+    }
+    for (uint32_t repeat = 0; repeat < repeats.count; ++repeat) {
+        Register x{};
+        in.Load(repeat, x, false);
+        Fold(kind, x, repeats.lanes, 8);
+        out.Store(repeat, x);
     }
 }
 
@@ -245,6 +293,9 @@ void Broadcast(const Operand& dst, const Local& src, uint32_t repeats) {
     CheckRange("dstBlkStride", dst.blockStride, 1, 65535);
     op.Require(dst.at, kUb, kDataBlock, "dst");
     op.Require(src, kUb, kDataBlock, "src");
+    if (!op.Schedule(Action::kRepeats, repeats, src.type)) {
+        return;
+    }
     const uint32_t size = SizeOf(src.type);
     for (uint64_t i = 0; i < 8 * repeats; ++i) {
         const bool written = (~op.Read(src, i * size).written >> i * size % kDataBlock & LowBits(size)) == 0;
@@ -264,6 +315,9 @@ void GatherBytes(const Local& dst, const Local& src, const Local& offsets, uint3
     op.Require(offsets, kUb, kDataBlock, "srcOffset");
     const uint32_t size = SizeOf(src.type);
     CheckRepeats(op, {1, (count * size + 255) / 256});
+    if (!op.Schedule(Action::kGather, count, src.type)) {
+        return;
+    }
     for (uint64_t i = 0; i < count; ++i) {
         uint32_t offset;
         op.Use(op.Read(offsets, 4 * i), LowBits(4) << 4 * i % kDataBlock);

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "device.h"
+#include "estimates.h"
 
 namespace npu_sim {
 namespace {
@@ -60,7 +61,7 @@ uint32_t Enqueue(void* stream, std::function<Launch()> prepare) {
     return Submit(stream, [stream, prepare] {
         Launch launch = prepare();
         launch.allocated = [stream](uint64_t begin, uint64_t end) { return Allocated(stream, begin, end); };
-        Record(launch.name, Run(CurrentChip(), launch));
+        Record(launch.name, RunAndEstimate(launch));
     });
 }
 

@@ -87,6 +87,11 @@ void ToL1(const GlobalTensor<T>& src, uint32_t rows = 64, uint32_t cols = 64, ui
     DataCopy(On<T>(TPosition::A1, 0, 511 << 10), src, params);
 }
 
+// Rows of 16 halves, one to a matrix.
+void MatricesToL1(uint32_t count, uint32_t step) {
+    DataCopy(On<half>(TPosition::A1, 0, 511 << 10), Gm<half>(), Nd2NzParams{count, 1, 16, 16, 16, 1, 1, step});
+}
+
 template <typename T>
 void ToL0(const LocalTensor<T>& dst, int fractals = 16, bool transposed = false) {
     LoadData2DParams params;
@@ -146,6 +151,8 @@ const std::map<std::string, Case> kCases = {
     {"dma_off_a_block", {"alignment", kOneVectorCore, [] { In(Ub()[Pick(8, 4)], Gm()[1]); }}},
     {"dma_of_part_of_an_element", {"alignment", kOneVectorCore, [] { In(Ub(), Gm(), Pick(4, 6)); }}},
     {"vector_operand_off_a_block", {"alignment", kOneVectorCore, [] { Double(Ub(16384), Ready()[Pick(8, 1)]); }}},
+    {"block_reduction_off_a_block", {"alignment", kOneVectorCore, [] { BlockReduceMax(Ub(16384)[Pick(8, 1)], Ready(), 1, 64, 1, 1, 8); }}},
+    {"second_matrix_off_a_block", {"alignment", kTheCubeCore, [] { MatricesToL1(2, Pick(32, 24)); }}},
     {"l0_off_a_fractal", {"alignment", kTheCubeCore, [] { ToL0(On<half>(TPosition::A2)[Pick(256, 16)]); }}},
     {"product_off_1024_bytes", {"alignment", kTheCubeCore, [] { Operands(); Product(16, 16, 16, true, Pick(256, 128)); }}},
 
@@ -156,6 +163,9 @@ const std::map<std::string, Case> kCases = {
     {"4096_bursts", {"range", kOneVectorCore, [] { In(Ub(0, 131072), Gm(), 4, Pick(4095, 4096)); }}},
     {"nd2nz_of_16385_rows", {"range", kTheCubeCore, [] { ToL1(Gm<half>(), Pick(16000, 16385), 1, 1); }}},
     {"nd2nz_stride_of_65536", {"range", kTheCubeCore, [] { ToL1(Gm<half>(), 2, 16, Pick(65535, 65536)); }}},
+    {"nd2nz_of_4096_matrices", {"range", kTheCubeCore, [] { MatricesToL1(Pick(4095, 4096), 16); }}},
+    {"nd2nz_matrices_too_far_apart", {"range", kTheCubeCore, [] { MatricesToL1(2, Pick(16384, 16400)); }}},
+    {"shift_by_33", {"range", kOneVectorCore, [] { ShiftLeft(Ub<uint32_t>(), Ready<uint32_t>(), Pick(32u, 33u), 64, 1, {}); }}},
     {"256_fractals", {"range", kTheCubeCore, [] { ToL0(On<half>(TPosition::A2), Pick(16, 256)); }}},
     {"product_4096_deep", {"range", kTheCubeCore, [] { Operands(); Product(16, 16, Pick(64, 4096)); }}},
     {"event_id_6", {"range", kOneVectorCore, [] {
@@ -179,6 +189,10 @@ const std::map<std::string, Case> kCases = {
     {"bfloat16_reduction", {"dtype", kOneVectorCore, [] {
         const auto x = Ready<bfloat16_t>();
         wrong ? WholeReduceSum(x[256], x, 64, 1, 1, 1, 8) : WholeReduceSum(Ub()[256], Ub(), 64, 1, 1, 1, 8);
+    }}},
+    {"shifted_floats", {"dtype", kOneVectorCore, [] {
+        const auto x = Ready<uint32_t>();
+        wrong ? ShiftRight(Ub(), Ub(), 0.0f, 64, 1, {}) : ShiftRight(x, x, 16u, 64, 1, {});
     }}},
     {"integer_division", {"dtype", kOneVectorCore, [] {
         const auto x = Ready<int32_t>();
@@ -208,6 +222,11 @@ const std::map<std::string, Case> kCases = {
 
     {"arithmetic_on_fresh_ub", {"unwritten", kOneVectorCore, [] { Ready(); Double(Ub(32768), Ub(Pick(0, 16384))); }}},
     {"arithmetic_on_a_dma_tail", {"unwritten", kOneVectorCore, [] { In(Ub(), Gm(), 20); Settle(); Double(Ub(), Ub(), Pick(5, 6)); }}},
+    {"sum_of_a_masked_block", {"unwritten", kOneVectorCore, [] {
+        BlockReduceSum(Ub(16384), Ready(), 1, Pick(57, 56), 1, 1, 8);
+        Settle();
+        Double(Ub(), Ub(16384), 8);
+    }}},
     {"fresh_ub_reaches_a_tensor", {"unwritten", kOneVectorCore, [] { Ready(); Out(Gm(), Ub(Pick(0, 16384))); }}},
     {"fresh_workspace_reaches_a_tensor", {"unwritten", kOneVectorCore, [] {
         Out(Gm(scratch), Ready(), Pick(256, 252));
