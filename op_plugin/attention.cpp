@@ -51,7 +51,8 @@ void Enqueue(const char* name, NpoAttentionArgs args, const at::Tensor& out, boo
     const int64_t bytes = int64_t{args.tiling.cores} * args.tiling.coreBytes;
     const at::Tensor workspace = at::empty({bytes}, out.options().dtype(at::kChar));
     args.workspace = Describe("the workspace", workspace);
-    device.Enqueue(name, [args, workspace](void* stream) { return LaunchAttention(stream, args); });
+    // Only the address is queued. The allocator reuses memory in stream order, so queued calls share one workspace.
+    device.Enqueue(name, [args](void* stream) { return LaunchAttention(stream, args); });
 }
 
 void PagedAttention(const at::Tensor& query, const at::Tensor& keyCache, const at::Tensor& valueCache,

@@ -65,6 +65,20 @@ def test_queued_calls_outlive_their_python_tensors():
     assert [out.cpu().unique().tolist() for out in outs] == [[value] for value in range(20)]
 
 
+def test_queued_calls_share_one_workspace():
+    case, out = constant_decode(1), torch.empty(1, 1, 64, dtype=F16).npu()
+
+    def peak(calls):
+        torch.npu.synchronize()
+        torch.npu.reset_peak_memory_stats()
+        before = torch.npu.memory_allocated()
+        for _ in range(calls):
+            npu_paged_ops.paged_decode(*case, out=out)
+        return torch.npu.max_memory_allocated() - before
+
+    assert 0 < peak(1) == peak(32)
+
+
 @pytest.mark.parametrize("queue", ["0", "2"])
 def test_other_modes_of_the_task_queue(queue):
     script = f"""
