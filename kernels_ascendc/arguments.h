@@ -42,6 +42,10 @@ struct NpoTensor {
     int64_t dtype;
 };
 
+struct NpoProbeArgs {
+    NpoTensor words;  // two, one for each kind of kernel
+};
+
 // How much of a [T, H, D] tensor one UB buffer takes.
 struct NpoChunk {
     uint32_t tokens;

@@ -6,6 +6,8 @@
 #include "aclrtlaunch_npo_cache_load.h"
 #include "aclrtlaunch_npo_cache_store.h"
 #include "aclrtlaunch_npo_merge.h"
+#include "aclrtlaunch_npo_probe_mixed.h"
+#include "aclrtlaunch_npo_probe_vector.h"
 #include "aclrtlaunch_npo_rope.h"
 
 namespace npo {
@@ -24,6 +26,11 @@ int LaunchRope(uint32_t cores, void* stream, NpoTokenArgs args) {
 
 int LaunchMerge(uint32_t cores, void* stream, NpoMergeArgs args) {
     return ACLRT_LAUNCH_KERNEL(npo_merge)(cores, stream, &args);
+}
+
+int LaunchProbes(void* stream, NpoProbeArgs args) {
+    const int status = ACLRT_LAUNCH_KERNEL(npo_probe_vector)(1, stream, &args);
+    return status != 0 ? status : ACLRT_LAUNCH_KERNEL(npo_probe_mixed)(1, stream, &args);
 }
 
 int LaunchAttention(void* stream, NpoAttentionArgs args) {

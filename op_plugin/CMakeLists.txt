@@ -21,7 +21,15 @@ ascendc_library(npu_paged_ops_kernels SHARED
     ${KERNELS}/cache_load.cpp
     ${KERNELS}/cache_store.cpp
     ${KERNELS}/merge.cpp
+    ${KERNELS}/probe_mixed.cpp
+    ${KERNELS}/probe_vector.cpp
     ${KERNELS}/rope.cpp)
+ascendc_compile_definitions(npu_paged_ops_kernels PRIVATE K_MAX_SHAPE_DIM=0)  # no tensor handle needs a shape
+
+# The kernels set all their own events, and the host model has checked them with no others.
+if(NOT "$ENV{NPU_PAGED_OPS_AUTO_SYNC}" STREQUAL "1")
+    ascendc_compile_options(npu_paged_ops_kernels PRIVATE --cce-auto-sync=off)
+endif()
 
 # Apart from the plugin, so that CANN's ACL headers and torch_npu's copy of them never meet.
 add_library(npu_paged_ops_launch STATIC ${KERNELS}/launch.cpp)

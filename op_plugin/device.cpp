@@ -1,10 +1,13 @@
 #include "device.h"
 
+#include <ATen/ops/zeros.h>
 #include <acl/acl.h>
 
+#include <atomic>
 #include <string_view>
 
 #include "torch_npu/csrc/core/npu/NPUFormat.h"
+#include "torch_npu/csrc/core/npu/NPUGraphsUtils.h"
 #include "torch_npu/csrc/core/npu/NPUStream.h"
 #include "torch_npu/csrc/framework/OpCommand.h"
 
@@ -42,13 +45,25 @@ void CheckFormat(const char* name, const at::Tensor& x) {
     TORCH_CHECK_NOT_IMPLEMENTED(plain, name, " must be in the plain NPU format, ND (2), got format ", format);
 }
 
-// On a chip of another family, CANN's launch functions run nothing and report success.
-void CheckChip() {
+std::string_view ChipName() {
     const char* name = aclrtGetSocName();
-    const std::string_view chip = name ? name : "an unknown chip";
+    return name ? name : "an unknown chip";
+}
+
+void CheckChip() {
+    const std::string_view chip = ChipName();
     const bool atlasA2 = chip.starts_with("Ascend910B") && chip != "Ascend910B";  // that one is a first-generation 910
     TORCH_CHECK_NOT_IMPLEMENTED(atlasA2 || chip.starts_with("Ascend910_93"),
                                 "the Ascend kernels need a chip of the 910B1 to 910B4 family, got ", chip);
+}
+
+// Where CANN could not load the kernels, as on a chip that is newer than it, a launch runs nothing and succeeds.
+void CheckKernelsRun(const Device& device, at::Device where) {
+    const at::Tensor words = at::zeros({2}, at::kInt).to(where);
+    const NpoProbeArgs args{Describe("the probe", words)};
+    device.Enqueue("npo_probe", [args](void* stream) { return LaunchProbes(stream, args); });
+    TORCH_CHECK(words.cpu().all().item<bool>(), "CANN did not load the Ascend kernels on this ", ChipName(),
+                ", so no operator can run. Build npu_paged_ops again with a CANN that knows the chip");
 }
 
 uint32_t CoreCount(c10::DeviceIndex device, aclDeviceInfo kind) {
@@ -95,6 +110,13 @@ int32_t Capacity(const at::Tensor& table, const at::Tensor& cache) {
 
 Device::Device(const at::Tensor& x) : guard_(x.device()), index_(x.device().index()) {
     [[maybe_unused]] static const bool checked = (CheckChip(), true);  // one that throws is tried again
+
+    // This syncs, so a first call under graph capture leaves it to a later one.
+    static std::atomic<bool> probed = false;
+    if (!probed && c10_npu::currentStreamCaptureStatusMayInitCtx() == c10_npu::CaptureStatus::None) {
+        CheckKernelsRun(*this, x.device());
+        probed = true;
+    }
 }
 
 uint32_t Device::CubeCores() const {

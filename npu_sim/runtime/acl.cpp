@@ -72,6 +72,10 @@ Chip CurrentChip() {
     return {fewer ? 20u : 24u};
 }
 
+bool KernelsLoad() {
+    return std::strcmp(SocName(), "Ascend910_9363") != 0;
+}
+
 bool Allocated(void* stream, uint64_t begin, uint64_t end) {
     const std::lock_guard<std::mutex> lock(state.mutex);
     auto found = state.allocations.upper_bound(begin);

@@ -37,3 +37,12 @@ function(ascendc_library target kind)
     target_link_libraries(${target} PRIVATE ${ASCEND_CANN_PACKAGE_PATH}/lib64/libascendcl.so)
     set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
 endfunction()
+
+function(ascendc_compile_definitions target scope)
+    target_compile_definitions(${target} ${scope} ${ARGN})
+endfunction()
+
+# These are for CANN's compiler, so they are only shown.
+function(ascendc_compile_options target scope)
+    message(STATUS "Device options of ${target}: ${ARGN}")
+endfunction()

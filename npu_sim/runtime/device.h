@@ -9,6 +9,9 @@ namespace npu_sim {
 
 Chip CurrentChip();
 
+// CANN 8.5 and 9.0 load kernels only on the chips that they list.
+bool KernelsLoad();
+
 // Whether the stream's device has [begin, end) in one allocation.
 bool Allocated(void* stream, uint64_t begin, uint64_t end);
 

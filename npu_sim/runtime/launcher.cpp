@@ -58,10 +58,17 @@ void Annotate(Launch& launch, const NpoTokenArgs& args) {
 }
 
 uint32_t Enqueue(void* stream, std::function<Launch()> prepare) {
+    if (!KernelsLoad()) {
+        return 0;  // as CANN's launch functions do
+    }
     return Submit(stream, [stream, prepare] {
         Launch launch = prepare();
         launch.allocated = [stream](uint64_t begin, uint64_t end) { return Allocated(stream, begin, end); };
-        Record(launch.name, RunAndEstimate(launch));
+        if (std::string_view(launch.name).starts_with("npo_probe")) {  // no part of the call that happens to be first
+            Run(CurrentChip(), launch);
+        } else {
+            Record(launch.name, RunAndEstimate(launch));
+        }
     });
 }
 

@@ -24,5 +24,16 @@ for _ in range(2):
     assert_succeeded(python("-c", script, NPU_SIM_SOC=chip))
 
 
+def test_a_chip_that_cann_does_not_list_raises_every_time_but_under_capture():
+    script = f"""{MERGE}
+with torch.npu.graph(torch.npu.NPUGraph()):
+    npu_paged_ops.merge_attention(*part, *part)
+for _ in range(2):
+    with pytest.raises(RuntimeError, match="CANN did not load the Ascend kernels on this Ascend910_9363"):
+        merge()
+"""
+    assert_succeeded(python("-c", script, NPU_SIM_SOC="Ascend910_9363"))
+
+
 def test_a_later_chip_with_the_same_cores_is_served():
     assert_succeeded(python("-c", f"{MERGE}assert merge().sum() == 8", NPU_SIM_SOC="Ascend910_9391"))

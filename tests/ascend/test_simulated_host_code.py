@@ -34,13 +34,23 @@ def test_kernels_have_no_branch_for_the_model():
     assert [path.name for path in sources if re.search(r"npu_sim|^\s*#\s*if", path.read_text(), re.MULTILINE)] == []
 
 
-def test_a_second_build_starts_without_canns_earlier_sub_builds(tmp_path):
+def configure(folder):
     stand_in = ROOT / "npu_sim/runtime/ascendc.cmake"
-    command = ["cmake", "-S", ROOT / "op_plugin", "-B", tmp_path, f"-DASCENDC_CMAKE={stand_in}"]
-    output(*command)
+    return output("cmake", "-S", ROOT / "op_plugin", "-B", folder, f"-DASCENDC_CMAKE={stand_in}")
+
+
+def test_the_compiler_adds_no_synchronization_unless_asked(tmp_path, monkeypatch):
+    monkeypatch.delenv("NPU_PAGED_OPS_AUTO_SYNC", raising=False)
+    assert "--cce-auto-sync=off" in configure(tmp_path)
+    monkeypatch.setenv("NPU_PAGED_OPS_AUTO_SYNC", "1")
+    assert "auto-sync" not in configure(tmp_path)
+
+
+def test_a_second_build_starts_without_canns_earlier_sub_builds(tmp_path):
+    configure(tmp_path)
     (sub_build,) = tmp_path.glob("*-prefix")
     (sub_build / "linked.o").touch()
-    output(*command)
+    configure(tmp_path)
     assert list(sub_build.iterdir()) == []
 
 
