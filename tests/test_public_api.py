@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import npu_paged_ops
-from npu_paged_ops import atb, distributed, testing
+from npu_paged_ops import atb, distributed, npu, testing
 from tests.released import surface
 
 NAMES = {
@@ -17,6 +17,7 @@ NAMES = {
     },
     atb: {
         "_npu_flash_attention", "_npu_flash_attention_prefix_v2", "_npu_flash_attention_qlens",
+        "_npu_flash_attention_unpad", "_npu_matmul_add_fp32",
         "_npu_multi_head_latent_attention_get_workspace", "_npu_paged_attention", "_npu_paged_attention_get_workspace",
         "_npu_paged_attention_mla", "_npu_paged_attention_quant", "_npu_paged_attention_splitfuse",
         "_npu_paged_attention_splitfuse_v2", "_npu_paged_attention_v2", "_npu_paged_attention_v2_get_workspace",
@@ -24,11 +25,21 @@ NAMES = {
         "npu_multi_head_latent_attention", "npu_paged_cache_load", "npu_paged_decode", "npu_paged_prefill",
         "npu_ring_mla", "npu_rope", "npu_self_attention_prefix_encoder", "override", "restore",
     },
+    npu: {
+        "_npu_fused_infer_attention_score_get_max_workspace", "_npu_fused_infer_attention_score_infer_output",
+        "_npu_fused_infer_attention_score_v2_get_max_workspace", "_npu_fused_infer_attention_score_v2_infer_output",
+        "npu_add_rms_norm", "npu_apply_rotary_pos_emb", "npu_attention_update", "npu_format_cast",
+        "npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2", "npu_fusion_attention",
+        "npu_gather_pa_kv_cache", "npu_gather_pa_kv_cache_functional", "npu_incre_flash_attention",
+        "npu_interleave_rope", "npu_kv_rmsnorm_rope_cache", "npu_mrope", "npu_prompt_flash_attention", "npu_rms_norm",
+        "npu_rotary_mul", "npu_scatter_pa_kv_cache", "npu_scatter_pa_kv_cache_functional", "npu_swiglu",
+        "npu_top_k_top_p", "npu_transpose_batchmatmul", "override", "restore",
+    },
     distributed: {"merge_across_ranks"},
     testing: {"SupportedDevices", "hostile_cache"},
 }  # fmt: skip
 PRIVATE_FOLDERS = {"backends", "ops"}  # despite their names
-SUBMODULES = {npu_paged_ops: {"atb", "distributed", "testing", *PRIVATE_FOLDERS}}
+SUBMODULES = {npu_paged_ops: {"atb", "distributed", "npu", "testing", *PRIVATE_FOLDERS}}
 VARIABLES = {"NPU_PAGED_OPS_CHECK", "NPU_PAGED_OPS_L2_HINTS", "NPU_PAGED_OPS_OVERRIDE"}
 FLAGS = {"check": {"--device"}, "run": {"--device", "-m"}}
 

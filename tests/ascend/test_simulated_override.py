@@ -80,7 +80,8 @@ def test_it_covers_all_the_vendors_operators_but_get_workspace():
     atb.override()
     during = native()
     atb.restore()
-    assert during == {name for name in vendors if "get_workspace" in name} and native() == vendors
+    assert during == {name for name in vendors if "get_workspace" in name or "matmul" in name}
+    assert native() == vendors
 
 
 def test_a_mode_that_we_lack_goes_to_the_vendor_with_its_arguments(vendor_calls):

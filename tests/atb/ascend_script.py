@@ -95,7 +95,7 @@ class Devices(TestCase):
         self.assertEqual(*draws)
 
     def test_what_is_missing_is_named(self):
-        for owner, name in ((torch_npu, "npu_format_cast"), (torch_npu.atb, "npu_mla_preprocess"), (torch.npu, "amp")):
+        for owner, name in ((torch_npu, "npu_quant_matmul"), (torch_npu.atb, "npu_mla_preprocess"), (torch.npu, "amp")):
             with self.assertRaisesRegex(AttributeError, f"{name} is missing from .* stand-in"):
                 getattr(owner, name)
         with self.assertRaisesRegex(ImportError, r"torch_npu\.contrib"):

@@ -43,12 +43,12 @@ def test_pytest_runs_as_a_module_even_where_torch_autoloads_a_torch_npu(tmp_path
     (tmp_path / "test_two.py").write_text(
         "import torch, torch_npu\n"
         "def test_good(): assert torch.ones(1).npu().is_npu and not hasattr(torch, 'patched_for_npu')\n"
-        "def test_bad(): torch_npu.npu_rms_norm\n"
+        "def test_bad(): torch_npu.npu_quant_matmul\n"
     )
     environment = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     process = python(*RUN, "--device", "cpu", "-m", "pytest", "-q", path=[installed], cwd=tmp_path, **environment)
     assert process.returncode == 1, process.stderr
-    assert "1 failed, 1 passed" in process.stdout and "torch_npu.npu_rms_norm is missing" in process.stdout
+    assert "1 failed, 1 passed" in process.stdout and "torch_npu.npu_quant_matmul is missing" in process.stdout
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,8 @@ def sample(overload):
         "npu_self_attention_prefix_encoder": encoder,
         "npu_self_attention_prefix_encoder.out": encoder | {"output": prefill["out"]},
         "_npu_flash_attention": test_unpaged.flash_call([9], [9]) | {"mask": randn(9, 9), "seq_len": ints([9])},
+        "_npu_flash_attention_unpad": test_unpaged.flash_call([9], [9]) | {"seq_len": ints([9])},
+        "_npu_matmul_add_fp32": {"x": randn(2, 4), "weight": randn(2, 3), "C": torch.ones(4, 3)},
         "npu_ring_mla": ring,
         "npu_ring_mla.out": ring | {"output": randn(7, 4, 32), "softmax_lse": torch.zeros(4, 7)},
         mla_name: mla,

@@ -42,6 +42,14 @@ def test_flash_attention_reads_the_top_left_of_any_mask(backend, where, dtype, s
     assert_rows(arguments["out"], expected_of(*tensors, lengths, lengths, additive(hidden).expand(3, 40, 40)))
 
 
+def test_unpad_shows_each_sequence_all_its_keys(backend):
+    lengths = [33, 2, 17]
+    arguments = flash_call(lengths, lengths) | {"seq_len": ints(lengths)}
+    call(backend, atb._npu_flash_attention_unpad, arguments, ["seq_len"])
+    tensors = (arguments[name] for name in ("query", "key", "value"))
+    assert_rows(arguments["out"], expected_of(*tensors, lengths, lengths, torch.zeros(3, 40, 40)))
+
+
 @only("reference")
 def test_an_additive_bfloat16_mask_hides_too(backend):
     mask = additive(triangle(20)).clamp(min=-10000)

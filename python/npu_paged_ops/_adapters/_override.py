@@ -1,5 +1,6 @@
 """Puts our Ascend kernels behind torch_npu's own operators, and takes them away again."""
 
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from npu_paged_ops._adapters import _register
-from npu_paged_ops._adapters._table import TABLE, Entry
+from npu_paged_ops._adapters._table import TABLE, Entry, import_namespaces
 from npu_paged_ops.backends.ascend import _plugin
 
 
@@ -22,11 +23,14 @@ class Switch:
         """Serves NPU calls of torch_npu's operators in this namespace with this library's kernels, until `restore()`.
 
         No NPU has run those kernels, so test them on yours first. These calls still go to the vendor's kernels: modes
-        that we lack, the `get_workspace` operators, and calls with lengths on the host that pass a `workspace` or are
-        being captured. Without torch_npu's operators there is nothing to replace, and this does nothing.
+        that we lack, operators that need none of our kernels (norms and workspace queries, for example), training, and
+        calls with lengths on the host that pass a `workspace` or are being captured. Without torch_npu's operators
+        there is nothing to replace, and this does nothing.
         """
         skipped = _register.DEFINED_HERE | _register.LEFT_ALONE
-        entries = [x for x in TABLE[self._namespace] if x.overload not in skipped and not x.sizes_workspace]
+        entries = [
+            x for x in TABLE[self._namespace] if x.overload not in skipped and not (x.sizes_workspace or x.plain)
+        ]
         with self._lock:
             if self._library is not None or not entries:
                 return
@@ -45,12 +49,22 @@ class Switch:
                 self._library._destroy()
                 self._library = None
 
+    def follow_environment(self) -> None:
+        """At import. "1" means `atb` alone."""
+        setting = os.environ.get("NPU_PAGED_OPS_OVERRIDE")
+        if setting == "all" or (setting == "1" and self._namespace == "atb"):
+            self.override()
+        if setting == "all":
+            import_namespaces()
+
 
 def _kernel(entry: Entry) -> Callable[..., Any]:
     vendors = torch.library.get_kernel(entry.operator(), "PrivateUse1")
+    has_backward = torch._C._dispatch_has_kernel_for_dispatch_key(entry.operator().name(), "AutogradPrivateUse1")
 
     def kernel(keyset: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if not _may_be_updated_in_a_graph(entry, entry.bind(args, kwargs)):
+        trains = has_backward and torch._C._any_requires_grad(*args, **kwargs)
+        if not trains and not _may_be_updated_in_a_graph(entry, entry.bind(args, kwargs)):
             try:
                 return entry.adapter(*args, **kwargs)
             except NotImplementedError:  # raised before anything is written

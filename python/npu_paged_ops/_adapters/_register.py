@@ -1,10 +1,12 @@
 """Puts a namespace's adapters into PyTorch's dispatcher, beside whatever torch_npu has put there."""
 
 import warnings
+from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from npu_paged_ops._adapters._table import TABLE, Entry
+from npu_paged_ops._adapters._table import TABLE, Entry, on_an_npu
 from npu_paged_ops.ops import _autograd, _compile
 
 DEFINED_HERE: set[str] = set()  # these overloads have our kernel on the NPU too, for there is no other
@@ -39,6 +41,20 @@ def _add_kernels(library: torch.library.Library, entry: Entry, keys: tuple[str, 
             library.impl(operator, entry.adapter, key)
     if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Meta"):
         torch.library.register_fake(operator, entry.fake_kernel, lib=library)
-    _autograd.watch_transforms(library, operator, entry.written)
-    if not entry.returns:
+    _autograd.watch_transforms(library, operator, entry.marked)
+    if entry.unmarked:
+        _show_writes(library, entry)
+    elif not entry.returns and not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Functionalize"):
         _compile.register(operator)
+
+
+def _show_writes(library: torch.library.Library, entry: Entry) -> None:
+    """A compiler believes the schema, and would drop or reorder the call. So it gets what the call is made of."""
+
+    def when_functionalized(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if on_an_npu(args):
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        with mode:
+            return entry.traced(**entry.bind(args, kwargs))  # type: ignore[misc]
+
+    torch.library.register_torch_dispatch(entry.operator(), FunctionalTensorMode, when_functionalized, lib=library)

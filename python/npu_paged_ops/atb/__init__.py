@@ -2,16 +2,15 @@
 
 Each operator here is `torch.ops.atb.X`, apart from `npu_paged_prefill`, `npu_paged_decode` and `npu_rope`, which are
 called like `paged_prefill`, `paged_decode` and `rope`. Importing this imports torch_npu, where it is installed, and
-changes none of its NPU kernels unless NPU_PAGED_OPS_OVERRIDE=1, which calls `override()`.
+changes none of its NPU kernels unless NPU_PAGED_OPS_OVERRIDE is 1 or all, which calls `override()`.
 """
 
-import os
 import typing
 
 import torch
 
 from npu_paged_ops._adapters import _override, _register, _table, _vendor
-from npu_paged_ops.atb import _cache, _decode, _mla, _prefill, _rope, _unpaged  # noqa: F401
+from npu_paged_ops.atb import _cache, _decode, _linear, _mla, _prefill, _rope, _unpaged  # noqa: F401
 from npu_paged_ops.atb._plain import npu_paged_decode, npu_paged_prefill, npu_rope
 
 _ADAPTERS = _table.TABLE["atb"]
@@ -36,7 +35,6 @@ if typing.TYPE_CHECKING:  # which cannot follow that loop
     def __getattr__(name: str) -> typing.Any: ...
 
 
-if os.environ.get("NPU_PAGED_OPS_OVERRIDE") == "1":
-    override()
+_switch.follow_environment()
 
-del os, torch, typing  # they would look public
+del torch, typing  # they would look public

@@ -3,12 +3,12 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from npu_paged_ops._adapters._table import Entry
-from npu_paged_ops.atb import _layouts, _masks
-from npu_paged_ops.atb._lengths import Batch, Lengths
+from npu_paged_ops._adapters import _layouts
+from npu_paged_ops._adapters._lengths import Batch, Lengths
+from npu_paged_ops._adapters._table import Entry, no_workspace
+from npu_paged_ops.atb import _masks
 from npu_paged_ops.ops import _checks
 from npu_paged_ops.ops.attention import paged_decode
 
@@ -25,11 +25,8 @@ _v1 = functools.partial(Entry, "atb", host_lengths=["context_lens"], names=_NAME
 _v2 = functools.partial(_v1, module="torch_npu.atb")
 
 
-@_v1(f"_npu_paged_attention_get_workspace({_V1}, Tensor(a!) out) -> Tensor", sizes_workspace=True)
-@_v2(f"_npu_paged_attention_v2_get_workspace({_V2}, Tensor(a!) out) -> Tensor", sizes_workspace=True)
-def no_workspace(**call: Any) -> Tensor:
-    """Our operators take no workspace, so an empty one is enough."""
-    return next(iter(call.values())).new_empty(0, dtype=torch.uint8)
+_v2(f"_npu_paged_attention_v2_get_workspace({_V2}, Tensor(a!) out) -> Tensor", sizes_workspace=True)(no_workspace)
+_v1(f"_npu_paged_attention_get_workspace({_V1}, Tensor(a!) out) -> Tensor", sizes_workspace=True)(no_workspace)
 
 
 @_v1(f"_npu_paged_attention({_V1}, Tensor(a!) out, *, Tensor? workspace=None) -> ()")

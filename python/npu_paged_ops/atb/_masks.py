@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_paged_ops.atb import _layouts, _lengths
-from npu_paged_ops.atb._lengths import Batch
+from npu_paged_ops._adapters import _layouts, _lengths
+from npu_paged_ops._adapters._lengths import Batch
 from npu_paged_ops.ops import _checks
 
 _TILE = 128  # the vendor's compressed masks describe tiles of this many queries and keys

@@ -4,17 +4,15 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from npu_paged_ops._adapters._table import Entry
-from npu_paged_ops.atb import _layouts, _lengths, _masks
-from npu_paged_ops.atb._decode import no_workspace
-from npu_paged_ops.atb._lengths import Batch
+from npu_paged_ops._adapters import _layouts, _lengths, _paging
+from npu_paged_ops._adapters._lengths import Batch
+from npu_paged_ops._adapters._table import Entry, no_workspace
+from npu_paged_ops.atb import _masks
 from npu_paged_ops.ops import _checks
 from npu_paged_ops.ops.attention import paged_prefill
-from npu_paged_ops.ops.cache import paged_cache_load
 from npu_paged_ops.ops.mla import mla_decode
 
 _NAME = "npu_multi_head_latent_attention"
@@ -132,7 +130,7 @@ def _speculative(
     if q_nope.shape[1] != _HEADS_THAT_IMPLY_CAUSALITY and mask_type != "mask_type_free":
         if mask_type == "undefined":  # a query sees every key, as it does when it is a sequence by itself
             sequences, _ = _lengths.places(batch.query_lens)
-            rows = (table.long() if table.dtype == torch.uint32 else table).index_select(0, batch.upload(sequences))
+            rows = batch.rows_of(table, sequences)
             return mla_decode(*tensors, rows, batch.upload(batch.key_lens[sequences]), **options)
         if mask is None:
             raise ValueError("mask must be a tensor with mask_type 'mask_type_spec', got None")
@@ -151,14 +149,11 @@ def _with_bias(
     _checks.same_device({"q_nope": q_nope, "q_rope": q_rope, "ctkv": ctkv, "k_rope": k_rope})
     for name, x in (("q_rope", q_rope), ("ctkv", ctkv), ("k_rope", k_rope)):
         _checks.same_dtype(name, x, "q_nope", q_nope)
-    _, page, _, latent = ctkv.shape
+    latent = ctkv.shape[3]
     _checks.same_size("head size", "q_nope", q_nope.shape[2], "ctkv", latent)
     _checks.shape("k_rope", k_rope, (*ctkv.shape[:3], k_rope.shape[3]), "ctkv")
     _checks.shape("q_rope", q_rope, (*q_nope.shape[:2], k_rope.shape[3]), "q_nope and k_rope")
 
-    own_table, blocks = batch.own_table(page)
-    cache = ctkv.new_empty((blocks, page, 1, latent + k_rope.shape[3]))
-    tokens, whole_pages = cache.flatten(0, 1), batch.upload(-(-batch.key_lens // page) * page, np.int64)
-    paged_cache_load(ctkv, k_rope, table, whole_pages, key=tokens[..., :latent], value=tokens[..., latent:])
+    cache, own_table = _paging.joined(ctkv, k_rope, table, batch)
     call = (torch.cat([q_nope, q_rope], dim=2), cache, cache[..., :latent], batch.upload(own_table), *batch.lengths())
     return paged_prefill(*call, causal=False, bias=bias, **options)

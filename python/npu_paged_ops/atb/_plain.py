@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_paged_ops._adapters import _lengths
 from npu_paged_ops._adapters._table import Entry
-from npu_paged_ops.atb import _lengths
 from npu_paged_ops.ops.attention import attend, paged_decode, paged_prefill
 from npu_paged_ops.ops.rope import rope
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from npu_paged_ops._adapters import _layouts
+from npu_paged_ops._adapters._lengths import Batch, Lengths
 from npu_paged_ops._adapters._table import Entry
-from npu_paged_ops.atb import _layouts, _masks
-from npu_paged_ops.atb._lengths import Batch, Lengths
+from npu_paged_ops.atb import _masks
 from npu_paged_ops.ops.attention import paged_prefill
 
 _PAGED = "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table"

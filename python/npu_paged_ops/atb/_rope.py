@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from npu_paged_ops._adapters import _layouts
 from npu_paged_ops._adapters._table import Entry
-from npu_paged_ops.atb import _layouts
 from npu_paged_ops.ops import _checks, _overlap
 from npu_paged_ops.ops.rope import rope
 
@@ -19,11 +19,8 @@ def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox_style: bool
 ) -> None:
     """A head is as wide as the table, whatever `head_size` says: callers slice out the part that rotates."""
-    _checks.rank("cos_sin_cache", cos_sin_cache, "positions, R")
+    cos, sin = _layouts.cos_and_sin(cos_sin_cache)
     width = cos_sin_cache.shape[1]
-    if width < 2 or width % 2 != 0:
-        raise ValueError(f"cos_sin_cache must have as many sines as cosines, got shape {list(cos_sin_cache.shape)}")
-    cos, sin = _layouts.dense(cos_sin_cache).chunk(2, dim=1)
     positions, tokens = positions.flatten(), positions.numel()
 
     # The key is rotated last, so all that could be wrong with it is judged first.

@@ -8,14 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npu_paged_ops._adapters import _layouts, _lengths, _paging
+from npu_paged_ops._adapters._lengths import Batch
 from npu_paged_ops._adapters._table import Entry
-from npu_paged_ops.atb import _layouts, _lengths, _masks
-from npu_paged_ops.atb._lengths import Batch
+from npu_paged_ops.atb import _masks
 from npu_paged_ops.ops import _checks
 from npu_paged_ops.ops.attention import paged_prefill
-from npu_paged_ops.ops.cache import paged_cache_store
-
-_PAGE = 16  # small, because every sequence wastes part of a page
 
 _RING = (
     "Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor value, Tensor mask, Tensor seqlen, "
@@ -29,24 +27,28 @@ _RING_NAMES = {
 
 _ring = functools.partial(Entry, "atb", module="torch_npu.atb", host_lengths=["seqlen"], names=_RING_NAMES)
 
-
-@Entry(
+_CALL = "Tensor seq_len, float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out"
+_flash = functools.partial(
+    Entry,
     "atb",
-    "_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len, float scale_value, "
-    "int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
     host_lengths=["seq_len"],
     names={"key_cache": "key", "value_cache": "value", "scale": "scale_value", "context_lens": "seq_len"},
 )
+
+
+@_flash(f"_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, {_CALL}) -> ()")
+@_flash(f"_npu_flash_attention_unpad(Tensor query, Tensor key, Tensor value, {_CALL}) -> ()")
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, seq_len: Tensor, scale_value: float, num_heads: int,
-    num_kv_heads: int, out: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, seq_len: Tensor, scale_value: float, num_heads: int, num_kv_heads: int,
+    out: Tensor, mask: Tensor | None = None,
 ) -> None:  # fmt: skip
     """The mask alone says what a query sees."""
     batch = _batch(seq_len, query.device)
     query = _rows("query", _layouts.dense(query), "num_heads", num_heads, batch.tokens)
     out = _rows("out", out, "num_heads", query.shape[1], batch.tokens)
     keys, values, table = _paged({"key": key}, value, query, num_kv_heads, batch)
-    options: dict[str, Any] = {"causal": False, "scale": scale_value, "bias": _masks.top_left(mask, query, batch)}
+    bias = None if mask is None else _masks.top_left(mask, query, batch)
+    options: dict[str, Any] = {"causal": False, "scale": scale_value, "bias": bias}
     with _layouts.writing("out", out, batch.rows_with_keys()) as result:
         paged_prefill(query, keys, values, batch.upload(table), *batch.lengths(), out=result, **options)
 
@@ -149,18 +151,10 @@ def _paged(
 ) -> tuple[Tensor, Tensor, np.ndarray]:
     """A key cache that holds the parts side by side, a value cache, and their block table."""
     kv_heads = kv_heads or query.shape[1]
-    sequences, indices = _lengths.places(batch.key_lens)
     parts = []
     for name, x in {**key_parts, "value": value}.items():
         _layouts.refuse_int8(name, x)
         _checks.same_device({"query": query, name: x})
         _checks.same_dtype(name, x, "query", query)
-        parts.append(_rows(name, _layouts.dense(x), "num_kv_heads", kv_heads, len(indices)))
-
-    table, blocks = batch.own_table(_PAGE)
-    slots = batch.upload(table[sequences, indices // _PAGE] * _PAGE + indices % _PAGE)
-    sizes = [x.shape[2] for x in parts]
-    key_cache, value_cache = (query.new_empty((blocks, _PAGE, kv_heads, d)) for d in (sum(sizes[:-1]), sizes[-1]))
-    for x, cache in zip(parts, (*key_cache.split(sizes[:-1], dim=3), value_cache), strict=True):
-        paged_cache_store(x, None, cache, None, slots)
-    return key_cache, value_cache, table
+        parts.append(_rows(name, _layouts.dense(x), "num_kv_heads", kv_heads, int(batch.key_lens.sum())))
+    return _paging.copied(parts[:-1], parts[-1], batch, _lengths.offsets(batch.key_lens))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_paged_ops.atb import _layouts
+from npu_paged_ops._adapters import _layouts
 from npu_paged_ops.ops import _checks
 
 Lengths = Tensor | Sequence[int] | np.ndarray
@@ -73,8 +73,10 @@ class Batch:
         return self.upload(self.key_lens)
 
     def lengths(self) -> tuple[Tensor, Tensor]:
-        """A prefill's `context_lens` and `cu_seqlens_q`."""
-        return self.context_lens(), self.upload(offsets(self.query_lens))
+        """A prefill's `context_lens` and `cu_seqlens_q`, in one copy. Both start on a multiple of 16 bytes."""
+        gap = np.zeros(-self.size % 4, np.int64)
+        both = self.upload(np.concatenate([self.key_lens, gap, offsets(self.query_lens)]))
+        return both[: self.size], both[self.size + len(gap) :]
 
     def positions(self) -> np.ndarray:
         """Of each packed query, when a sequence's queries are its last tokens."""
@@ -98,6 +100,11 @@ class Batch:
                 f"got {self.longest}"
             )
         return block_table
+
+    def rows_of(self, block_table: Tensor, sequences: np.ndarray) -> Tensor:
+        """A table in which a sequence may come several times, or not at all."""
+        table = block_table.long() if block_table.dtype == torch.uint32 else block_table
+        return table.index_select(0, self.upload(sequences))
 
     def own_table(self, page: int) -> tuple[np.ndarray, int]:
         """A block table, and its block count, for a temporary cache that holds the sequences one after another."""

@@ -43,6 +43,13 @@ def _split_heads(name: str, x: Tensor, heads_name: str, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, x.shape[-1] // heads))
 
 
+def cos_and_sin(cos_sin_cache: Tensor) -> tuple[Tensor, ...]:
+    _checks.rank("cos_sin_cache", cos_sin_cache, "positions, R")
+    if cos_sin_cache.shape[1] < 2 or cos_sin_cache.shape[1] % 2 != 0:
+        raise ValueError(f"cos_sin_cache must have as many sines as cosines, got shape {list(cos_sin_cache.shape)}")
+    return dense(cos_sin_cache).chunk(2, dim=1)
+
+
 def first_rows(name: str, x: Tensor, count: int, source: str) -> Tensor:
     """The lengths say how many rows are in use. The rest are padding, neither read nor written."""
     if x.dim() == 0 or x.shape[0] < count:
