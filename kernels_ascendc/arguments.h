@@ -23,9 +23,13 @@ constexpr uint32_t kMergeSlotValues = 4096;
 constexpr uint32_t kMaxTileRows = 128;  // of a query tile, which two vector cores share
 constexpr uint32_t kMaxCoreRows = kMaxTileRows / 2;
 constexpr uint32_t kMaxKvTile = 512;
-constexpr uint32_t kAccumulatorValues = 16 * 1024;
+constexpr uint32_t kPanelBytes = 256;  // of a row: the depth of a product that L0 holds at once
+constexpr uint32_t kMaxBandSlots = 4;
+constexpr uint32_t kMaxBuffers = 3;
+constexpr uint32_t kMaxChunkSlots = 3;
 
 // A core's share of attention is at least this many units of `loadKeys` keys. Fewer would not repay a cut.
+// A tile has no more KV heads than this, so that each core between two cuts gets some of its keys.
 constexpr int64_t kLeastUnits = 4;
 
 // The share has two phases, and may begin and end inside a tile in each.
@@ -119,14 +123,23 @@ struct NpoMergeArgs {
 };
 
 struct NpoAttentionTiling {
-    uint32_t tileTokens;  // a query tile is tileTokens x tileHeads queries of one sequence and one KV head
+    uint32_t tileTokens;  // a query tile is tileTokens x tileHeads queries of one sequence and one KV head,
     uint32_t tileHeads;
-    uint32_t loadKeys;  // keys in one slot of L1; a power of 2
-    uint32_t kvTile;    // keys in a key tile: one step's, between two handovers of cube and vector cores
+    uint32_t loneKvHeads;  // but a sequence's only query takes the groups of this many KV heads into one tile
+    uint32_t loadKeys;     // keys in one slot of L1; a power of 2
+    uint32_t kvTile;       // keys in a key tile: one step's, between two handovers of cube and vector cores
+    uint32_t valueKeys;    // a slot holds this many values, but only a band of `valueCols` of their channels
+    uint32_t valueCols;
+    uint32_t holdsLatent;  // MLA's keys stay in L1 from the first product to the second, where they are the values
     uint32_t slots;
+    uint32_t slotBytes;
+    uint32_t leftSlots;    // of L1 for queries, and as many for weights
+    uint32_t buffers;      // steps that may have begun and not finished
     uint32_t keyPitch;     // padded channels of a key, its rope part included
     uint32_t valuePitch;   // and of a value
     uint32_t chunkValues;  // scores that a vector core holds at once
+    uint32_t chunkSlots;   // chunks that may be loaded or in use
+    uint32_t phases;       // that can have work
     uint32_t cores;        // cube cores in the launch
     uint32_t splitKv;      // whether a tile's keys may be shared among cores
 
@@ -139,7 +152,7 @@ struct NpoAttentionTiling {
     uint32_t coreBytes;
 };
 
-// Decode, prefill and MLA. MLA has the rope tensors and no value cache.
+// Decode, prefill and MLA. MLA has the rope tensors, and its latent is both key and value.
 struct NpoAttentionArgs {
     NpoTensor query;
     NpoTensor queryRope;

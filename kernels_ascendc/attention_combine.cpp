@@ -15,9 +15,10 @@ public:
           core_(AscendC::GetBlockIdx() / 2),
           half_(AscendC::GetBlockIdx() % 2),
           ub_(TPosition::VECCALC),
-          result_(args, ub_),
+          pitch_(PadTo(MostRows(args), kDataBlockFloats)),
+          result_(args, ub_, MostRows(args)),
           state_(ub_.Take<float>(2 * kMaxCoreRows)),
-          pieces_(ub_.Take<float>(2 * args.tiling.cores * kMaxCoreRows)),
+          pieces_(ub_, 2, 2 * args.tiling.cores * pitch_ * sizeof(float), kMaxChunkSlots),
           records_(ub_.Take<int32_t>(kPartialsPerCore * kRecordWords)) {}
 
     __aicore__ inline void Run() {
@@ -30,11 +31,15 @@ public:
                 Join(Tile{Recorded(index, kFirstToken), Recorded(index, kFirstHead)}, cores, index / 2);
             }
         }
+        pieces_.Close();
         result_.Close();
     }
 
 private:
     using Mode = typename Result<T>::Mode;
+
+    // At least two cores share a vector core's half of a tile, so one gets at most two of its three tokens.
+    __aicore__ static inline uint32_t MostRows(const NpoAttentionArgs& args) { return DivUp(args.tiling.rows, 3u); }
 
     __aicore__ inline Range Recorded(uint32_t index, RecordWord first) const {
         const uint32_t at = index * kRecordWords + first;
@@ -46,7 +51,8 @@ private:
     }
 
     __aicore__ inline RowStats OfPiece(uint32_t piece, uint32_t rows) const {
-        return {Vector(pieces_[2 * piece * kMaxCoreRows], rows), Vector(pieces_[(2 * piece + 1) * kMaxCoreRows], rows)};
+        const LocalTensor<float> both = pieces_.template At<float>(slot_)[2 * piece * pitch_];
+        return {Vector(both, rows), Vector(both[pitch_], rows)};
     }
 
     __aicore__ inline void Join(const Tile& tile, const Range& cores, uint32_t phase) {
@@ -56,9 +62,9 @@ private:
             return;
         }
         const uint32_t firstRow = tile.FirstRowOf(part);
-        Fence<HardEvent::V_MTE2>();
+        slot_ = pieces_.Acquire();
         for (uint32_t piece = 0; piece < cores.count; ++piece) {
-            const Rows<float> both{OfPiece(piece, rows).peak.data, 2, rows, kMaxCoreRows};
+            const Rows<float> both{OfPiece(piece, rows).peak.data, 2, rows, pitch_};
             MoveRows<Way::kIn>(both, Partial(cores, piece, phase), firstRow, kMaxCoreRows);
         }
         Fence<HardEvent::MTE2_V>();
@@ -81,6 +87,7 @@ private:
             Spread(result_.perRow, weight);
             result_.Take(Partial(cores, piece, phase)[offset], rows, Mode::kAddWeighted);
         }
+        pieces_.Release(slot_);
         result_.Write(part, stats);
     }
 
@@ -88,9 +95,11 @@ private:
     uint32_t core_;  // the index of the cube core that this core worked with
     uint32_t half_;
     Arena ub_;
+    uint32_t pitch_;
     Result<T> result_;
     LocalTensor<float> state_;
-    LocalTensor<float> pieces_;
+    Ring<HardEvent::V_MTE2> pieces_;  // their peaks and totals. One tile's load while another is joined
+    uint32_t slot_ = 0;
     LocalTensor<int32_t> records_;
 };
 

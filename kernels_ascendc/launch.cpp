@@ -3,6 +3,7 @@
 
 #include "aclrtlaunch_npo_attention.h"
 #include "aclrtlaunch_npo_attention_combine.h"
+#include "aclrtlaunch_npo_attention_options.h"
 #include "aclrtlaunch_npo_cache_load.h"
 #include "aclrtlaunch_npo_cache_store.h"
 #include "aclrtlaunch_npo_merge.h"
@@ -33,8 +34,9 @@ int LaunchProbes(void* stream, NpoProbeArgs args) {
     return status != 0 ? status : ACLRT_LAUNCH_KERNEL(npo_probe_mixed)(1, stream, &args);
 }
 
-int LaunchAttention(void* stream, NpoAttentionArgs args) {
-    const int status = ACLRT_LAUNCH_KERNEL(npo_attention)(args.tiling.cores, stream, &args);
+int LaunchAttention(void* stream, NpoAttentionArgs args, bool scoreOptions) {
+    const int status = scoreOptions ? ACLRT_LAUNCH_KERNEL(npo_attention_options)(args.tiling.cores, stream, &args)
+                                    : ACLRT_LAUNCH_KERNEL(npo_attention)(args.tiling.cores, stream, &args);
     if (status != 0 || !args.tiling.splitKv) {
         return status;
     }

@@ -15,6 +15,6 @@ int LaunchMerge(uint32_t cores, void* stream, NpoMergeArgs args);
 int LaunchProbes(void* stream, NpoProbeArgs args);
 
 // Queues a second kernel where tiles may be cut.
-int LaunchAttention(void* stream, NpoAttentionArgs args);
+int LaunchAttention(void* stream, NpoAttentionArgs args, bool scoreOptions);
 
 }  // namespace npo

@@ -58,7 +58,7 @@ private:
         const Rows<float> perRow{in_.template At<float>(slot), rows_, 1, kDataBlockFloats};
         Move<Way::kIn>(perRow, lse, 0);
         Fence<HardEvent::MTE2_V>();
-        Reduce<Op::kAdd>(Vector(part.lse, rows_), perRow, part.wide);  // a masked maximum is not known to keep -inf
+        ReduceNarrow<Op::kAdd>(Vector(part.lse, rows_), perRow);  // a masked maximum is not known to keep -inf
         in_.Release(slot);
 
         const Rows<int32_t> flags = Vector(total_, rows_).template Bits<int32_t>();

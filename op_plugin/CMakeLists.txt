@@ -18,6 +18,7 @@ get_filename_component(KERNELS ${CMAKE_CURRENT_LIST_DIR}/../kernels_ascendc ABSO
 ascendc_library(npu_paged_ops_kernels SHARED
     ${KERNELS}/attention.cpp
     ${KERNELS}/attention_combine.cpp
+    ${KERNELS}/attention_options.cpp
     ${KERNELS}/cache_load.cpp
     ${KERNELS}/cache_store.cpp
     ${KERNELS}/merge.cpp

@@ -45,6 +45,8 @@ void Enqueue(const char* name, NpoAttentionArgs args, const at::Tensor& out, boo
     shape.oneQueryEach = args.queryStarts.dtype == kAbsent;
     shape.scoreOptions = args.softcap > 0 || args.slopes.dtype != kAbsent || args.bias.dtype != kAbsent;
     shape.batchInvariant = batchInvariant;
+    shape.kvHeadsAlike = args.keyCache.stride[2] == args.keySize && args.valueCache.stride[2] == args.valueSize &&
+                         args.keyScale.stride[0] == 0 && args.valueScale.stride[0] == 0;
 
     const Device device(out);
     args.tiling = TileAttention(shape, device.CubeCores());
@@ -52,7 +54,8 @@ void Enqueue(const char* name, NpoAttentionArgs args, const at::Tensor& out, boo
     const at::Tensor workspace = at::empty({bytes}, out.options().dtype(at::kChar));
     args.workspace = Describe("the workspace", workspace);
     // Only the address is queued. The allocator reuses memory in stream order, so queued calls share one workspace.
-    device.Enqueue(name, [args](void* stream) { return LaunchAttention(stream, args); });
+    device.Enqueue(
+        name, [args, options = shape.scoreOptions](void* stream) { return LaunchAttention(stream, args, options); });
 }
 
 void PagedAttention(const at::Tensor& query, const at::Tensor& keyCache, const at::Tensor& valueCache,
@@ -89,7 +92,9 @@ void MlaDecode(const at::Tensor& queryLatent, const at::Tensor& queryRope, const
     NpoAttentionArgs args = Arguments(queryLatent, latentCache, table, lengths, queryStarts, out, lse);
     args.query = Describe("q_nope", queryLatent);
     args.queryRope = Describe("q_rope", queryRope);
-    args.keyCache = Describe("latent_cache", latentCache);
+    args.keyCache = args.valueCache = Describe("latent_cache", latentCache);
+    args.valueTable = args.keyTable;
+    args.valueBlocks = args.keyBlocks;
     args.ropeCache = Describe("rope_cache", ropeCache);
     args.ropeSize = ropeCache.size(3);
     args.causal = true;

@@ -28,6 +28,7 @@ struct AttentionShape {
     bool oneQueryEach;
     bool scoreOptions;  // a soft cap, ALiBi or a bias
     bool batchInvariant;
+    bool kvHeadsAlike;  // they lie side by side in both caches, and share their scales
 };
 
 // Whatever decides the order of a row's arithmetic depends on dtype, heads and head sizes alone, apart from split-KV.

@@ -1,9 +1,11 @@
 // The cube core's half of attention: scores = Q K^T, and products = weights V.
+//
+// A tile with several KV heads has at most 16 rows, which cost the cube no more than one. So all its rows are
+// multiplied with each of those heads, and only that head's own leave L0C.
 #pragma once
 
-#include "../common/rows.h"
 #include "matmul.h"
-#include "schedule.h"
+#include "pages.h"
 #include "workspace.h"
 
 namespace npo {
@@ -15,14 +17,12 @@ public:
         : args_(args),
           tiling_(args.tiling),
           workspace_(args, AscendC::GetBlockIdx()),
-          keyTable_(args.keyTable),
-          valueTable_(args.valueTable),
-          ropeAt_(PadTo(args.keySize, L1Matrix<T>::kWidth)),
-          slotPitch_(Most(tiling_.keyPitch, tiling_.valuePitch)),
+          loader_(args),
+          depth_(Given(args.ropeCache) ? RopeColumn<T>(args) + args.ropeSize : args.keySize),
           l1_(TPosition::A1),
-          cached_(l1_, tiling_.slots, tiling_.loadKeys * slotPitch_ * sizeof(T)),
-          queries_(l1_, 1, tiling_.rows * tiling_.keyPitch * sizeof(T), 0),
-          weights_(l1_, 1, tiling_.rows * tiling_.kvTile * sizeof(T), 1) {}
+          cached_(l1_, tiling_.slots, tiling_.slotBytes),
+          queries_(l1_, tiling_.leftSlots, tiling_.rows * tiling_.keyPitch * sizeof(T), 0),
+          weights_(l1_, tiling_.leftSlots, tiling_.rows * tiling_.kvTile * sizeof(T), 2) {}
 
     __aicore__ inline void Run() {
         RunPipeline(args_, AscendC::GetBlockIdx(), *this);
@@ -36,97 +36,132 @@ public:
         if (step.keys.count == 0) {
             return;
         }
-        const uint32_t rows = step.tile.RowCount();
-        const L1Matrix<T> q = L1Matrix<T>::ByColumns(queries_.template At<T>(0), rows);
         if (step.first) {
-            queries_.Acquire();
+            querySlot_ = queries_.Acquire();
+        }
+        const LeftMatrix<T> q{queries_.template At<T>(querySlot_), Height(step), depth_, kPanelCols};
+        if (step.first) {
             LoadQueries(q, 0, args_.query, args_.keySize, step.tile);
-            if (Latent()) {
-                LoadQueries(q, ropeAt_, args_.queryRope, args_.ropeSize, step.tile);
+            if (Given(args_.ropeCache)) {
+                LoadQueries(q, RopeColumn<T>(args_), args_.queryRope, args_.ropeSize, step.tile);
             }
         }
-        const GlobalTensor<float> scores = workspace_.Scores(step.parity);
+        const GlobalTensor<float> scores = workspace_.Scores(step.buffer);
         for (uint32_t i = 0, done = 0; done < step.keys.count; ++i, done += tiling_.loadKeys) {
-            const Range keys = KeysFrom(step, done);
-            const uint32_t slot = held_[step.parity][i] = cached_.Acquire();
-            LoadPages(Cached(slot), keyTable_, args_.keyBlocks, args_.keyCache, args_.keySize, step, keys);
+            const Range keys = KeysFrom(step, done, tiling_.loadKeys);
+            const uint32_t slot = cached_.Acquire();
+            const L1Matrix<T> k = Keys(slot, keys.count);
+            loader_.LoadKeys(k, step, keys);
             Fence<HardEvent::MTE2_MTE1>();
-            multiplier_.Begin(Most(rows, kLeastRows), keys.count);
-            multiplier_.AddTransposed(q, Cached(slot), Latent() ? ropeAt_ + args_.ropeSize : args_.keySize);
-            multiplier_.End(scores[done], rows, tiling_.kvTile);
-            if (!Latent()) {
+            for (uint32_t kvHead = 0; kvHead < step.kvHeads.count; ++kvHead) {
+                multiplier_.Begin(q.height, keys.count);
+                multiplier_.AddTransposed(q, k, kvHead * args_.keySize);
+                multiplier_.End(scores[done], RowsOf(step, kvHead), tiling_.kvTile);
+            }
+            if (tiling_.holdsLatent) {
+                values_[step.buffer][i] = slot;
+            } else {
                 cached_.Release(slot);
             }
         }
         if (step.last) {
-            queries_.Release(0);
+            queries_.Release(querySlot_);
         }
         AscendC::CrossCoreSetFlag<kCubeAndItsVectors, PIPE_FIX>(kScoresReady);
     }
 
+    // The values pass through L1 a band of `valueCols` channels at a time. A latent that is not held comes from L2.
     __aicore__ inline void Finish(const Step& step) {
         if (step.keys.count == 0) {
             return;
         }
-        uint32_t* slots = held_[step.parity];
-        if (!Latent()) {  // the values load while the vector cores are still at the softmax
-            for (uint32_t i = 0, done = 0; done < step.keys.count; ++i, done += tiling_.loadKeys) {
-                slots[i] = cached_.Acquire();
-                LoadPages(Cached(slots[i]), valueTable_, args_.valueBlocks, args_.valueCache, args_.valueSize, step,
-                          KeysFrom(step, done));
-            }
+        Range band{0, BandCols(step, 0)};
+        uint32_t* slots = values_[step.buffer];
+        for (uint32_t i = 0, done = 0; done < step.keys.count && !tiling_.holdsLatent; ++i, done += tiling_.valueKeys) {
+            slots[i] = LoadValues(step, done, band);  // while the vector cores may still be at the softmax
         }
         AscendC::CrossCoreWaitFlag(kWeightsReady);
+        const uint32_t weightSlot = weights_.Acquire();
+        const LeftMatrix<T> p{weights_.template At<T>(weightSlot), Height(step), step.keys.count,
+                              Least(kPanelCols, tiling_.valueKeys)};
         const uint32_t rows = step.tile.RowCount();
-        const L1Matrix<T> p = L1Matrix<T>::ByColumns(weights_.template At<T>(weights_.Acquire()), rows);
-        for (uint32_t row = 0; row < Most(rows, kLeastRows); row += rows) {
-            p.Load(row, 0, rows, step.keys.count, workspace_.template Weights<T>(step.parity), 0, tiling_.kvTile);
+        for (uint32_t row = 0; row < p.height; row += rows) {
+            p.Load(row, 0, rows, p.width, workspace_.template Weights<T>(step.buffer), 0, tiling_.kvTile);
         }
         Fence<HardEvent::MTE2_MTE1>();
 
-        const GlobalTensor<float> products = workspace_.Products(step.parity);
-        for (uint32_t col = 0; col < args_.valueSize; col += kMaxProductSide) {
-            const uint32_t cols = Least(kMaxProductSide, args_.valueSize - col);
-            multiplier_.Begin(Most(rows, kLeastRows), cols);
-            for (uint32_t i = 0, done = 0; done < step.keys.count; ++i, done += tiling_.loadKeys) {
-                multiplier_.Add(p, done, Cached(slots[i]), col, KeysFrom(step, done).count);
-                if (col + cols == args_.valueSize) {
+        const GlobalTensor<float> products = workspace_.Products(step.buffer);
+        for (uint32_t col = 0, cols = 0; col < step.kvHeads.count * args_.valueSize; col += cols) {
+            const uint32_t kvHead = col / args_.valueSize;
+            const uint32_t inHead = col - kvHead * args_.valueSize;
+            const bool nextBand = col == band.first + band.count;
+            band = nextBand ? Range{col, BandCols(step, col)} : band;
+            cols = Least(Multiplier<T>::MostCols(p), args_.valueSize - inHead);
+            multiplier_.Begin(p.height, cols);
+            for (uint32_t i = 0, done = 0; done < p.width; ++i, done += tiling_.valueKeys) {
+                if (nextBand) {
+                    slots[i] = LoadValues(step, done, band);
+                    Fence<HardEvent::MTE2_MTE1>();
+                }
+                const Range keys{done, Least(tiling_.valueKeys, p.width - done)};
+                const L1Matrix<T> v = tiling_.holdsLatent ? Keys(slots[i], keys.count) : Values(slots[i], band.count);
+                multiplier_.Add(p, keys, v, col - band.first);
+                if (col + cols == band.first + band.count) {
                     cached_.Release(slots[i]);
                 }
             }
-            multiplier_.End(products[col], rows, tiling_.valuePitch);
+            multiplier_.End(products[inHead], RowsOf(step, kvHead), tiling_.valuePitch);
         }
-        weights_.Release(0);
+        weights_.Release(weightSlot);
         AscendC::CrossCoreSetFlag<kCubeAndItsVectors, PIPE_FIX>(kProductsReady);
     }
 
 private:
+    static constexpr uint32_t kPanelCols = kPanelBytes / sizeof(T);
+
     // Mmad reads a left operand of one row in another layout, so a lone row is loaded twice.
-    static constexpr uint32_t kLeastRows = 2;
-    static constexpr uint32_t kMaxStepSlots = 4;
+    __aicore__ static inline uint32_t Height(const Step& step) { return Most(step.tile.RowCount(), 2u); }
 
-    // MLA. The keys stay in L1 from the first product to the second, where they are the values.
-    __aicore__ inline bool Latent() const { return Given(args_.ropeCache); }
-
-    __aicore__ inline Range KeysFrom(const Step& step, uint32_t done) const {
-        return {step.keys.first + done, Least(tiling_.loadKeys, step.keys.count - done)};
+    // `kvHead` counts from the tile's first.
+    __aicore__ inline Range RowsOf(const Step& step, uint32_t kvHead) const {
+        return {kvHead * args_.group, step.kvHeads.count == 1 ? step.tile.RowCount() : args_.group};
     }
 
-    __aicore__ inline L1Matrix<T> Cached(uint32_t slot) const {
-        const LocalTensor<T> data = cached_.template At<T>(slot);
-        return sizeof(T) == sizeof(float) ? L1Matrix<T>::ByRows(data, slotPitch_)
-                                          : L1Matrix<T>::ByColumns(data, tiling_.loadKeys);
+    __aicore__ static inline Range KeysFrom(const Step& step, uint32_t done, uint32_t most) {
+        return {step.keys.first + done, Least(most, step.keys.count - done)};
     }
 
-    __aicore__ inline void LoadQueries(const L1Matrix<T>& q, uint32_t col, const NpoTensor& x, uint32_t size,
+    // Of a row of the tile's values, from `col` on.
+    __aicore__ inline uint32_t BandCols(const Step& step, uint32_t col) const {
+        return Least(tiling_.valueCols, step.kvHeads.count * args_.valueSize - col);
+    }
+
+    __aicore__ inline L1Matrix<T> Keys(uint32_t slot, uint32_t rows) const {
+        return L1Matrix<T>::ByColumns(cached_.template At<T>(slot), rows);
+    }
+
+    // Floats are transposed in squares, so a row has whole ones.
+    __aicore__ inline L1Matrix<T> Values(uint32_t slot, uint32_t cols) const {
+        return L1Matrix<T>::ByRows(cached_.template At<T>(slot), PadTo(cols, kCubeSide));
+    }
+
+    // Returns the slot.
+    __aicore__ inline uint32_t LoadValues(const Step& step, uint32_t done, const Range& band) {
+        const uint32_t slot = cached_.Acquire();
+        loader_.LoadValues(Values(slot, band.count), step, KeysFrom(step, done, tiling_.valueKeys), band);
+        return slot;
+    }
+
+    // A head at a time takes one DMA only if its rows lie alike in each row of fractals.
+    __aicore__ inline void LoadQueries(const LeftMatrix<T>& q, uint32_t col, const NpoTensor& x, uint32_t size,
                                        const Tile& tile) {
         const GlobalTensor<T> source = Global<T>(x);
         const Place place = PlaceOf(x, tile.tokens.first, tile.heads.first);
         const uint32_t tokens = tile.tokens.count;
         const uint32_t heads = tile.heads.count;
         if (tile.RowCount() == 1) {
-            q.Load(0, col, kLeastRows, size, source, place.offset, 0);
-        } else if (tokens < heads) {
+            q.Load(0, col, q.height, size, source, place.offset, 0);
+        } else if (tokens < (kCubeSide % heads == 0 ? heads : heads * DivUp(q.height, kCubeSide))) {
             for (uint32_t t = 0; t < tokens; ++t) {
                 q.Load(t * heads, col, heads, size, source, place.offset + t * place.tokenStride, place.headStride);
             }
@@ -137,39 +172,18 @@ private:
         }
     }
 
-    // Reads only the rows that `keys` names, so page tails never reach the chip. A bad id reads some other block.
-    __aicore__ inline void LoadPages(const L1Matrix<T>& dst, const Indices& table, int64_t blocks,
-                                     const NpoTensor& cache, uint32_t size, const Step& step, const Range& keys) {
-        const GlobalTensor<T> source = Global<T>(cache);
-        const uint32_t pageSize = args_.pageSize;
-        uint32_t page = keys.first / pageSize;
-        uint32_t row = keys.first - page * pageSize;
-        for (uint32_t done = 0; done < keys.count; ++page, row = 0) {
-            const uint32_t run = Least(keys.count - done, pageSize - row);
-            const int64_t block = Within<int64_t>(table.At(step.seq, page), 0, blocks - 1);
-            const Place place = PlaceInPage(cache, block, row, step.kvHead);
-            dst.Load(done, 0, run, size, source, place.offset, place.tokenStride);
-            if (Latent()) {
-                const Place rope = PlaceInPage(args_.ropeCache, block, row, 0);
-                dst.Load(done, ropeAt_, run, args_.ropeSize, Global<T>(args_.ropeCache), rope.offset, rope.tokenStride);
-            }
-            done += run;
-        }
-    }
-
     const NpoAttentionArgs& args_;
     const NpoAttentionTiling& tiling_;
     Workspace workspace_;
-    Indices keyTable_;
-    Indices valueTable_;
-    uint32_t ropeAt_;  // the zeros that pad a latent up to here add nothing to a score
-    uint32_t slotPitch_;
+    PagedLoader<T> loader_;
+    uint32_t depth_;  // of the first product
     Arena l1_;
     Ring<HardEvent::MTE1_MTE2> cached_;
     Ring<HardEvent::M_MTE2> queries_;
     Ring<HardEvent::M_MTE2> weights_;
     Multiplier<T> multiplier_;
-    uint32_t held_[2][kMaxStepSlots] = {};  // by parity
+    uint32_t querySlot_ = 0;
+    uint32_t values_[kMaxBuffers][kMaxBandSlots] = {};  // the slots of each step's
 };
 
 }  // namespace npo

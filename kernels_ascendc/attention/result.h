@@ -35,12 +35,12 @@ struct RowStats {
 template <typename T>
 class Result {
 public:
-    __aicore__ inline Result(const NpoAttentionArgs& args, Arena& ub)
-        : in(ub, 2, args.tiling.chunkValues * sizeof(float)),
+    __aicore__ inline Result(const NpoAttentionArgs& args, Arena& ub, uint32_t mostRows)
+        : in(ub, args.tiling.chunkSlots, args.tiling.chunkValues * sizeof(float)),
           out(ub, 2, args.tiling.chunkValues * sizeof(T)),
           perRow(ub.Take<float>(kMaxCoreRows * kDataBlockFloats)),
           args_(args),
-          values_(ub.Take<float>(kAccumulatorValues)),
+          values_(ub.Take<float>(mostRows * args.tiling.valuePitch)),
           scratch_(ub.Take<float>(3 * kMaxCoreRows)),
           chunkRows_(args.tiling.chunkValues / args.tiling.valuePitch) {}
 

@@ -23,7 +23,7 @@ __aicore__ inline Interval Visible(const NpoAttentionArgs& args, int64_t positio
     return {lo, hi};
 }
 
-// A query tile, on one KV head. Row r is token r / heads.count, head r % heads.count.
+// A query tile. Row r is token r / heads.count, head r % heads.count.
 struct Tile {
     Range tokens;  // rows of the query tensor
     Range heads;
@@ -48,14 +48,20 @@ struct Tile {
 struct Step {
     Tile tile;
     int32_t seq;
-    uint32_t kvHead;
-    int32_t position;  // of the tile's first token in its sequence
-    Range keys;        // empty for a tile that sees none
-    uint32_t parity;   // picks the step's ping-pong buffers
-    bool first;        // of this core's piece of the tile
+    Range kvHeads;
+    int32_t position;     // of the tile's first token in its sequence
+    Range keys;           // empty for a tile that sees none
+    uint32_t buffer;      // which of a ring the step uses, in the workspace and in UB
+    uint32_t lastBuffer;  // the step before's
+    bool first;           // of this core's piece of the tile
     bool last;
     Range cores;  // all that have a piece of the tile
     uint32_t phase;
+
+    // Of the first token of a part of the tile.
+    __aicore__ inline int64_t PositionOf(const Tile& part) const {
+        return position + static_cast<int32_t>(part.tokens.first - tile.tokens.first);
+    }
 };
 
 class Schedule {
@@ -66,15 +72,19 @@ public:
           queryStarts_(args.queryStarts),
           core_(core),
           headTiles_(DivUp(args.group, args.tiling.tileHeads)),
-          lanes_(args.kvHeads * headTiles_) {
+          loneLanes_(args.kvHeads / args.tiling.loneKvHeads * headTiles_) {
         while ((1u << unitShift_) < args.tiling.loadKeys) {
             ++unitShift_;
         }
-        Rewind();
-        while (NextSequence()) {
+        const int32_t between = args.batch / kBookmarks + 1;
+        for (int32_t due = between - 1; NextSequence();) {
             const uint32_t phase = PhaseOfSequence();
             cost_[phase] += LaneCost() * lanes_;
             heaviest_[phase] = Most(heaviest_[phase], Weight(Least(queries_.count, args.tiling.tileTokens)));
+            if (seq_ >= due && seq_ < args.batch) {
+                bookmarks_[bookmarkCount_++] = {seq_, queries_, {cost_[0], cost_[1]}};
+                due += between;
+            }
         }
     }
 
@@ -86,16 +96,25 @@ public:
         step_.keys = {left_.first, Least(left_.count, args_.tiling.kvTile)};
         left_ = {left_.first + step_.keys.count, left_.count - step_.keys.count};
         step_.last = left_.count == 0;
-        step_.parity ^= 1;
+        step_.lastBuffer = step_.buffer;
+        step_.buffer = step_.buffer + 1 == args_.tiling.buffers ? 0 : step_.buffer + 1;
         step = step_;
         return true;
     }
 
 private:
     static constexpr uint32_t kFewRows = 32;
+    static constexpr int32_t kBookmarks = 16;
 
-    // The cost of a unit of `loadKeys` keys. By the chip's nominal rates, loading them costs about what multiplying
-    // them with 64 rows does.
+    // The walk as it stood after a sequence, so that a core need not go through the batch again to find its stretch.
+    struct Bookmark {
+        int32_t seq;
+        Range queries;
+        int64_t cost[kPhases];
+    };
+
+    // The cost of a unit of `loadKeys` keys, on one KV head. By the chip's nominal rates, loading them costs about what
+    // multiplying them with 64 rows does.
     __aicore__ inline int64_t Weight(uint32_t tokens) const {
         return 4 + DivUp(tokens * args_.tiling.tileHeads, kCubeSide);
     }
@@ -107,9 +126,15 @@ private:
         return Most((keys.count + args_.tiling.loadKeys - 1) >> unitShift_, 1u);
     }
 
+    // Goes to the last bookmark before this core's stretch.
     __aicore__ inline void Rewind() {
-        seq_ = -1;
-        queries_ = {0, 0};
+        uint32_t index = bookmarkCount_ - 1;
+        while (bookmarks_[index].cost[step_.phase] > begin_) {
+            --index;
+        }
+        seq_ = bookmarks_[index].seq;
+        queries_ = bookmarks_[index].queries;
+        cursor_ = begin_ < end_ ? bookmarks_[index].cost[step_.phase] : end_;
     }
 
     // Skips sequences without queries. Rows that belong to none come last, as a sequence without keys.
@@ -124,6 +149,8 @@ private:
                 length_ = Within<int64_t>(lengths_.At(seq_), 0, args_.capacity);
             }
             if (queries_.count > 0) {
+                kvHeads_ = queries_.count == 1 ? args_.tiling.loneKvHeads : 1;
+                lanes_ = queries_.count == 1 ? loneLanes_ : args_.kvHeads * headTiles_;
                 return true;
             }
         }
@@ -131,7 +158,8 @@ private:
     }
 
     __aicore__ inline uint32_t PhaseOfSequence() const {
-        return queries_.count == 1 || static_cast<uint64_t>(queries_.count) * args_.group <= kFewRows ? 0 : 1;
+        const bool few = queries_.count == 1 || static_cast<uint64_t>(queries_.count) * args_.group <= kFewRows;
+        return few ? 0 : args_.tiling.phases - 1;
     }
 
     __aicore__ inline uint32_t TokensFrom(uint32_t token) const {
@@ -152,7 +180,7 @@ private:
     __aicore__ inline int64_t LaneCost() const {
         int64_t cost = 0;
         for (uint32_t token = 0; token < queries_.count; token += args_.tiling.tileTokens) {
-            const int64_t weight = Weight(TokensFrom(token));
+            const int64_t weight = Weight(TokensFrom(token)) * kvHeads_;
             cost += Overhead(weight) + Units(KeysOfTile(token)) * weight;
         }
         return cost;
@@ -164,7 +192,6 @@ private:
         share_ = Most(DivUp<int64_t>(cost_[phase], args_.tiling.cores), kLeastUnits * heaviest_[phase]);
         begin_ = Least(share_ * core_, cost_[phase]);
         end_ = Least(begin_ + share_, cost_[phase]);
-        cursor_ = begin_ < end_ ? 0 : end_;
         lane_ = lanes_;
         Rewind();
     }
@@ -216,7 +243,7 @@ private:
     __aicore__ inline bool ClaimTile() {
         const Range keys = KeysOfTile(token_);
         const int64_t units = Units(keys);
-        const int64_t weight = Weight(TokensFrom(token_));
+        const int64_t weight = Weight(TokensFrom(token_)) * kvHeads_;
         int64_t low = cursor_ + Overhead(weight);
         int64_t high = low + (units - 1) * weight;
         cursor_ = high + weight;
@@ -235,10 +262,10 @@ private:
             step_.cores.first = low / share_;
             step_.cores.count = high / share_ - step_.cores.first + 1;
         }
-        step_.kvHead = lane_ / headTiles_;
-        const uint32_t head = (lane_ - step_.kvHead * headTiles_) * args_.tiling.tileHeads;
-        step_.tile.tokens = {queries_.first + token_, TokensFrom(token_)};
-        step_.tile.heads = {step_.kvHead * args_.group + head, Least(args_.tiling.tileHeads, args_.group - head)};
+        const uint32_t head = lane_ % headTiles_ * args_.tiling.tileHeads;
+        const uint32_t heads = kvHeads_ * Least(args_.tiling.tileHeads, args_.group - head);
+        step_.kvHeads = {lane_ / headTiles_ * kvHeads_, kvHeads_};
+        step_.tile = {{queries_.first + token_, TokensFrom(token_)}, {step_.kvHeads.first * args_.group + head, heads}};
         step_.seq = seq_;
         step_.position = Position(token_);
         return true;
@@ -249,10 +276,12 @@ private:
     Indices queryStarts_;
     uint32_t core_;
     uint32_t headTiles_;
-    uint32_t lanes_;
+    uint32_t loneLanes_;
     uint32_t unitShift_ = 0;
     int64_t cost_[kPhases] = {0, 0};
     int64_t heaviest_[kPhases] = {0, 0};
+    Bookmark bookmarks_[1 + kBookmarks] = {{-1, {0, 0}, {0, 0}}};
+    uint32_t bookmarkCount_ = 1;
 
     uint32_t phasesBegun_ = 0;
     int64_t share_ = 0;
@@ -260,9 +289,11 @@ private:
     int64_t end_ = 0;
     int64_t cursor_ = 0;  // where the next tile starts
 
-    int32_t seq_ = 0;
+    int32_t seq_ = -1;
     Range queries_{};
     uint32_t length_ = 0;
+    uint32_t kvHeads_ = 0;  // of each of its tiles
+    uint32_t lanes_ = 0;
     uint32_t lane_ = 0;
     uint32_t token_ = 0;
 
@@ -270,25 +301,25 @@ private:
     Range left_{};  // keys of the current piece that no step has had yet
 };
 
-// Gives each step to `stages` twice. The second half of a step follows the first half of the next, so that the cube
-// and the vector cores always have work that does not wait for the other.
+// Gives each step to `stages` twice. A step finishes only when its ring of buffers is full of later ones that have
+// begun, so that the cube and the vector cores always have work that does not wait for the other.
 template <typename Stages>
 __aicore__ inline void RunPipeline(const NpoAttentionArgs& args, uint32_t core, Stages& stages) {
     Schedule schedule(args, core);
-    Step step{};
-    Step before{};
-    bool pending = false;
+    Step steps[kMaxBuffers];
+    uint32_t begun = 0;
+    uint32_t finished = 0;
     do {
+        Step& step = steps[begun % kMaxBuffers];
         const bool more = schedule.Next(step);
         if (more) {
             stages.Begin(step);
+            ++begun;
         }
-        if (pending) {
-            stages.Finish(before);
+        if (begun - finished >= (more ? args.tiling.buffers : 1)) {
+            stages.Finish(steps[finished++ % kMaxBuffers]);
         }
-        before = step;
-        pending = more;
-    } while (pending);
+    } while (finished < begun);
 }
 
 }  // namespace npo

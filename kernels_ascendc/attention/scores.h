@@ -1,4 +1,4 @@
-// From q.k to the scores that the softmax takes: scale, soft cap, ALiBi, bias and masks, in that order.
+// What every call does to q.k before the softmax: the scale first, and the masks last.
 #pragma once
 
 #include "../common/vector.h"
@@ -6,155 +6,50 @@
 
 namespace npo {
 
-template <typename T>
+// For the kernel that has nothing between the two.
+struct NoOptions {
+    static constexpr uint32_t kScratchChunks = 0;
+
+    __aicore__ inline NoOptions(const NpoAttentionArgs&, Arena&, const LocalTensor<float>&) {}
+    __aicore__ inline void Prepare(const Step&, const Tile&) {}
+    __aicore__ inline void Adjust(const Rows<float>&, uint32_t, const LocalTensor<float>&) {}
+};
+
 class ScoreRules {
 public:
-    // Options need three chunks of scratch; tiling halves the chunks to make room.
-    __aicore__ inline ScoreRules(const NpoAttentionArgs& args, Arena& ub)
-        : args_(args),
-          scratch_(ub.Take<float>(args.softcap > 0.0f || Given(args.slopes) || Given(args.bias)
-                                      ? 3 * args.tiling.chunkValues
-                                      : kMaxCoreRows * kLanes)),
-          columns_(ub.Take<float>(kMaxKvTile)),
-          slopes_(ub.Take<float>(kMaxCoreRows)),
-          tokens_(ub.Take<float>(kMaxCoreRows)) {
-        if (Given(args.slopes)) {
-            for (int32_t i = 0; i < static_cast<int32_t>(kDataBlockFloats); ++i) {
-                columns_.SetValue(i, static_cast<float>(i));
-            }
-            Fence<HardEvent::S_V>();
-            Progress<float>({columns_, kMaxKvTile / kDataBlockFloats, kDataBlockFloats, kDataBlockFloats}, 8.0f);
-        }
-    }
-
-    // Free between calls of Adjust. At least [kMaxCoreRows, 64].
-    __aicore__ inline const LocalTensor<float>& Scratch() const { return scratch_; }
+    __aicore__ inline explicit ScoreRules(const NpoAttentionArgs& args) : args_(args) {}
 
     // `part` is this core's part of the step's tile.
     __aicore__ inline void Prepare(const Step& step, const Tile& part) {
-        part_ = part;
+        heads_ = part.heads.count;
         keys_ = step.keys;
-        position_ = step.position + static_cast<int32_t>(part.tokens.first - step.tile.tokens.first);
-        if (!step.first) {
-            return;
+        position_ = step.PositionOf(part);
+        hidesOlder_ = Visible(args_, position_ + part.tokens.count - 1, keys_).lo > 0;
+        hidesNewer_ = Visible(args_, position_, keys_).hi < keys_.count;
+        if (step.first) {
+            factor_ =
+                args_.scoreFactor * (Given(args_.keyScale) ? ReadFloat(args_.keyScale, step.kvHeads.first) : 1.0f);
         }
-        factor_ = args_.scoreFactor * (Given(args_.keyScale) ? ReadFloat(args_.keyScale, step.kvHead) : 1.0f);
-        if (Given(args_.slopes)) {
-            Fence<HardEvent::V_S>();
-            for (int32_t t = 0, row = 0; t < static_cast<int32_t>(part.tokens.count); ++t) {
-                for (uint32_t h = 0; h < part.heads.count; ++h, ++row) {
-                    slopes_.SetValue(row, ReadFloat(args_.slopes, part.heads.first + h));
-                    tokens_.SetValue(row, static_cast<float>(t));
-                }
+    }
+
+    __aicore__ inline void Scale(const Rows<float>& s) const { Update<Op::kMul>(s, factor_); }
+
+    // Overwrites hidden scores, so they may be anything, and also all up to the pitch. Most steps hide none. `s` holds
+    // the part's rows from `row` on.
+    __aicore__ inline void Mask(const Rows<float>& s, uint32_t row) const {
+        if (!hidesOlder_ && !hidesNewer_) {
+            if (s.cols < s.pitch) {
+                Hide(s.Bits<int32_t>(), s.cols, s.pitch);
+                AscendC::PipeBarrier<PIPE_V>();
             }
-            Fence<HardEvent::S_V>();
-        }
-    }
-
-    // `s` holds the part's rows from `row` on. `perRow` is scratch for Spread.
-    __aicore__ inline void Adjust(const Rows<float>& s, uint32_t row, const LocalTensor<float>& perRow) {
-        Update<Op::kMul>(s, factor_);
-        if (args_.softcap > 0.0f) {
-            Cap(s);
-        }
-        if (Given(args_.slopes)) {
-            SubtractDistances(s, row, perRow);
-        }
-        if (Given(args_.bias)) {
-            AddBias(s, row);
-        }
-        Mask(s, row);
-    }
-
-private:
-    __aicore__ inline Rows<float> Temporary(const Rows<float>& like, uint32_t index) const {
-        return like.In(scratch_[index * args_.tiling.chunkValues]);
-    }
-
-    // tanh 2x = 2t / (1 + t^2), where t = tanh x = x n / d is Pade's [7/6] approximant. With x = s / (2 cap), the
-    // capped score is s n d / (d^2 + x^2 n^2). Unlike a formula in exp(x), this keeps its relative accuracy near 0,
-    // even where a large cap makes x underflow. Beyond 9, tanh is 1 in float32.
-    __aicore__ inline void Cap(const Rows<float>& s) {
-        const Rows<float> square = Temporary(s, 0);
-        const Rows<float> n = Temporary(s, 1);
-        const Rows<float> d = Temporary(s, 2);
-        Update<Op::kMin>(s, 9.0f * args_.softcap);
-        Update<Op::kMax>(s, -9.0f * args_.softcap);
-        Apply<Op::kMul>(square, s, 0.5f / args_.softcap);
-        Update<Op::kMul>(square, square);
-        Apply<Op::kAdd>(n, square, 378.0f);
-        FinishCubic(n, square, 17325.0f);
-        Apply<Op::kMul>(d, square, 28.0f);
-        Update<Op::kAdd>(d, 3150.0f);
-        FinishCubic(d, square, 62370.0f);
-        Update<Op::kMul>(square, n);
-        Update<Op::kMul>(square, n);
-        Update<Op::kMul>(n, d);
-        Update<Op::kMul>(d, d);
-        Update<Op::kAdd>(d, square);
-        Update<Op::kDiv>(n, d);
-        Update<Op::kMul>(s, n);
-    }
-
-    // y = y x^2 + c x + 135135
-    __aicore__ inline void FinishCubic(const Rows<float>& y, const Rows<float>& x, float c) {
-        Update<Op::kMul>(y, x);
-        Update<Op::kAdd>(y, c);
-        Update<Op::kMul>(y, x);
-        Update<Op::kAdd>(y, 135135.0f);
-    }
-
-    __aicore__ inline void SubtractDistances(const Rows<float>& s, uint32_t row, const LocalTensor<float>& perRow) {
-        const Rows<float> distance = Temporary(s, 0);
-        const Rows<float> columns{columns_, s.rows, s.cols, 0};
-        Apply<Op::kSub>(distance, columns, Spread(perRow, Vector(tokens_[row], s.rows)));
-        Update<Op::kAdd>(distance, static_cast<float>(static_cast<int32_t>(keys_.first - position_)));
-        Update<Op::kAbs>(distance);
-        Update<Op::kMul>(distance, Spread(perRow, Vector(slopes_[row], s.rows)));
-        Update<Op::kSub>(s, distance);
-    }
-
-    __aicore__ inline void AddBias(const Rows<float>& s, uint32_t row) {
-        const Rows<float> bias = Temporary(s, 0);
-        if (args_.bias.dtype == kFloat32) {
-            LoadBias(bias, row);
-        } else {
-            const Rows<T> narrow = s.In(Temporary(s, 1).data.template ReinterpretCast<T>());
-            LoadBias(narrow, row);
-            Convert(bias, narrow);
-        }
-        Update<Op::kAdd>(s, bias);
-    }
-
-    // Whole tokens go together; a chunk may also begin and end inside one.
-    template <typename U>
-    __aicore__ inline void LoadBias(const Rows<U>& dst, uint32_t row) {
-        const uint32_t heads = part_.heads.count;
-        Fence<HardEvent::V_MTE2>();
-        for (uint32_t done = 0, rows = 0; done < dst.rows; done += rows) {
-            const uint32_t token = (row + done) / heads;
-            const uint32_t head = row + done - token * heads;
-            const uint32_t run = Least(heads - head, dst.rows - done);
-            rows = run == heads ? (dst.rows - done) / heads * heads : run;
-            MoveTokens<Way::kIn>(
-                dst.Slice(done, rows), run, Global<U>(args_.bias),
-                PlaceOf(args_.bias, part_.tokens.first + token, part_.heads.first + head, keys_.first));
-        }
-        Fence<HardEvent::MTE2_V>();
-    }
-
-    // Overwrites hidden scores, so they may be anything. Most steps hide none.
-    __aicore__ inline void Mask(const Rows<float>& s, uint32_t row) {
-        const bool behind = Visible(args_, position_ + part_.tokens.count - 1, keys_).lo > 0;
-        if (!behind && Visible(args_, position_, keys_).hi == s.cols) {
             return;
         }
-        for (uint32_t done = 0, token = row / part_.heads.count, run = 0; done < s.rows; done += run, ++token) {
-            run = Least((token + 1) * part_.heads.count - row, s.rows) - done;
-            const Rows<int32_t> rows = s.Slice(done, run).template Bits<int32_t>();
+        for (uint32_t done = 0, token = row / heads_, run = 0; done < s.rows; done += run, ++token) {
+            run = Least((token + 1) * heads_ - row, s.rows) - done;
+            const Rows<int32_t> rows = s.Slice(done, run).Bits<int32_t>();
             const Interval seen = Visible(args_, position_ + token, keys_);
-            Hide(rows, seen.hi, s.cols);
-            if (behind) {
+            Hide(rows, seen.hi, s.pitch);
+            if (hidesOlder_) {
                 AscendC::PipeBarrier<PIPE_V>();
                 Hide(rows, 0, seen.lo);
             }
@@ -162,7 +57,8 @@ private:
         AscendC::PipeBarrier<PIPE_V>();
     }
 
-    __aicore__ inline void Hide(const Rows<int32_t>& rows, uint32_t start, uint32_t stop) {
+private:
+    __aicore__ static inline void Hide(const Rows<int32_t>& rows, uint32_t start, uint32_t stop) {
         const int32_t hidden = kMinusInfinityBits;
         while (start < stop) {
             const uint32_t base = start / kDataBlockFloats * kDataBlockFloats;
@@ -174,13 +70,11 @@ private:
     }
 
     const NpoAttentionArgs& args_;
-    LocalTensor<float> scratch_;
-    LocalTensor<float> columns_;  // 0, 1, 2, ...
-    LocalTensor<float> slopes_;   // of each row of the part
-    LocalTensor<float> tokens_;   // and its token, counted from the part's first
-    Tile part_{};
+    uint32_t heads_ = 0;
     Range keys_{};
     int64_t position_ = 0;  // of the part's first token
+    bool hidesOlder_ = false;
+    bool hidesNewer_ = false;
     float factor_ = 0.0f;
 };
 

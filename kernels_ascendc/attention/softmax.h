@@ -7,7 +7,8 @@
 
 namespace npo {
 
-template <typename T>
+// `Options` changes scaled scores, as ScoreOptions does.
+template <typename T, typename Options>
 class VectorStages {
 public:
     __aicore__ inline explicit VectorStages(const NpoAttentionArgs& args)
@@ -16,9 +17,11 @@ public:
           half_(AscendC::GetBlockIdx() % 2),
           workspace_(args, core_),
           ub_(TPosition::VECCALC),
-          result_(args, ub_),
-          rules_(args, ub_),
-          state_(ub_.Take<float>(2 * kStateVectors * kMaxCoreRows)),
+          result_(args, ub_, args.tiling.rows / 2),
+          rules_(args),
+          scratch_(ub_.Take<float>(args.tiling.chunkValues / 64 * Most(9u, 64 * Options::kScratchChunks))),
+          options_(args, ub_, scratch_),
+          state_(ub_.Take<float>(kMaxBuffers * kStateVectors * kMaxCoreRows)),
           records_(ub_.Take<int32_t>(kRecordValues)) {}
 
     __aicore__ inline void Run() {
@@ -37,13 +40,14 @@ public:
         const Tile part = step.tile.Part(half_, 2);
         const uint32_t rows = part.RowCount();
         if (step.keys.count == 0) {
-            Fill(State(step.parity, kPeak, 0, rows), kLowest);
-            Fill(State(step.parity, kTotal, 0, rows), 0.0f);
+            Fill(State(step.buffer, kPeak, 0, rows), kLowest);
+            Fill(State(step.buffer, kTotal, 0, rows), 0.0f);
             return;
         }
         rules_.Prepare(step, part);
+        options_.Prepare(step, part);
         AscendC::CrossCoreWaitFlag(kScoresReady);
-        const uint32_t pitch = PitchOf<T>(step.keys.count);
+        const uint32_t pitch = PadTo(step.keys.count, kLanes);
         const uint32_t chunkRows = args_.tiling.chunkValues / pitch / kDataBlockFloats * kDataBlockFloats;
         for (uint32_t row = 0; row < rows; row += chunkRows) {
             Exponentiate(step, step.tile.FirstRowOf(part), Range{row, Least(chunkRows, rows - row)}, pitch);
@@ -52,12 +56,12 @@ public:
         AscendC::CrossCoreSetFlag<kCubeAndItsVectors, PIPE_MTE3>(kWeightsReady);
 
         if (!step.first) {
-            const Rows<float> decay = State(step.parity, kDecay, 0, rows);
-            const Rows<float> earlier = State(step.parity ^ 1, kTotal, 0, rows);
-            Apply<Op::kSub>(decay, State(step.parity ^ 1, kPeak, 0, rows), State(step.parity, kPeak, 0, rows));
+            const Rows<float> decay = State(step.buffer, kDecay, 0, rows);
+            const Rows<float> earlier = State(step.lastBuffer, kTotal, 0, rows);
+            Apply<Op::kSub>(decay, State(step.lastBuffer, kPeak, 0, rows), State(step.buffer, kPeak, 0, rows));
             Update<Op::kExp>(decay);
             Update<Op::kMul>(earlier, decay);
-            Update<Op::kAdd>(State(step.parity, kTotal, 0, rows), earlier);
+            Update<Op::kAdd>(State(step.buffer, kTotal, 0, rows), earlier);
         }
     }
 
@@ -75,13 +79,13 @@ public:
             Fill(result_.Values(rows), 0.0f);
         } else {
             if (!step.first) {
-                result_.Scale(State(step.parity, kDecay, 0, rows));
+                result_.Scale(State(step.buffer, kDecay, 0, rows));
             }
             const uint32_t offset = step.tile.FirstRowOf(part) * args_.tiling.valuePitch;
-            result_.Take(workspace_.Products(step.parity)[offset], rows, step.first ? Mode::kReplace : Mode::kAdd);
+            result_.Take(workspace_.Products(step.buffer)[offset], rows, step.first ? Mode::kReplace : Mode::kAdd);
         }
         if (step.last) {
-            const RowStats stats{State(step.parity, kPeak, 0, rows), State(step.parity, kTotal, 0, rows)};
+            const RowStats stats{State(step.buffer, kPeak, 0, rows), State(step.buffer, kTotal, 0, rows)};
             if (step.cores.count == 1) {
                 result_.Write(part, stats);
             } else {
@@ -95,9 +99,9 @@ private:
     enum StateVector : uint32_t { kPeak, kTotal, kDecay, kStateVectors };
     static constexpr uint32_t kRecordValues = kPartialsPerCore * kRecordWords;
 
-    // Ping-pong by parity, because a step begins before the one before it has finished.
-    __aicore__ inline Rows<float> State(uint32_t parity, StateVector which, uint32_t row, uint32_t rows) const {
-        return Vector(state_[(parity * kStateVectors + which) * kMaxCoreRows + row], rows);
+    // One for each buffer, because a step begins before those before it have finished.
+    __aicore__ inline Rows<float> State(uint32_t buffer, StateVector which, uint32_t row, uint32_t rows) const {
+        return Vector(state_[(buffer * kStateVectors + which) * kMaxCoreRows + row], rows);
     }
 
     // `rows` count from this core's first, which is row `firstRow` of the tile.
@@ -105,17 +109,20 @@ private:
         const uint32_t stride = args_.tiling.kvTile;
         const uint32_t offset = (firstRow + rows.first) * stride;
         const uint32_t in = result_.in.Acquire();
-        const Rows<float> s{result_.in.template At<float>(in), rows.count, step.keys.count, pitch};
-        MoveRows<Way::kIn>(s, workspace_.Scores(step.parity), offset, stride);
+        const Rows<float> s{result_.in.template At<float>(in), rows.count, pitch, pitch};
+        const Rows<float> scores = s.Columns(0, step.keys.count);
+        MoveRows<Way::kIn>(scores, workspace_.Scores(step.buffer), offset, stride);
         Fence<HardEvent::MTE2_V>();
-        rules_.Adjust(s, rows.first, result_.perRow);
+        rules_.Scale(scores);
+        options_.Adjust(scores, rows.first, result_.perRow);
+        rules_.Mask(scores, rows.first);
 
-        const Rows<float> peak = State(step.parity, kPeak, rows.first, rows.count);
-        Reduce<Op::kMax>(peak, s, rules_.Scratch());
+        const Rows<float> peak = State(step.buffer, kPeak, rows.first, rows.count);
+        Reduce<Op::kMax>(peak, s, scratch_);
         if (step.first) {
             Update<Op::kMax>(peak, kLowest);
         } else {
-            Update<Op::kMax>(peak, State(step.parity ^ 1, kPeak, rows.first, rows.count));
+            Update<Op::kMax>(peak, State(step.lastBuffer, kPeak, rows.first, rows.count));
         }
         Update<Op::kSub>(s, Spread(result_.perRow, peak));
         Weigh<T>(s);
@@ -124,9 +131,10 @@ private:
         const Rows<T> weights = s.In(result_.out.template At<T>(out));
         Convert(weights, s);
         Fence<HardEvent::V_MTE3>();
-        MoveRows<Way::kOut>(weights, workspace_.template Weights<T>(step.parity), offset, stride);
+        MoveRows<Way::kOut>(weights.Columns(0, scores.cols), workspace_.template Weights<T>(step.buffer), offset,
+                            stride);
         result_.out.Release(out);
-        Reduce<Op::kAdd>(State(step.parity, kTotal, rows.first, rows.count), s, rules_.Scratch());
+        Reduce<Op::kAdd>(State(step.buffer, kTotal, rows.first, rows.count), s, scratch_);
         result_.in.Release(in);
     }
 
@@ -153,7 +161,9 @@ private:
     Workspace workspace_;
     Arena ub_;
     Result<T> result_;
-    ScoreRules<T> rules_;
+    ScoreRules rules_;
+    LocalTensor<float> scratch_;  // for the options, and then for Reduce
+    Options options_;
     LocalTensor<float> state_;
     LocalTensor<int32_t> records_;
 };

@@ -13,7 +13,7 @@ constexpr uint16_t kProductsReady = 3;
 // What a vector core tells the combining kernel about a piece of a cut tile. No cores: there is no such piece.
 enum RecordWord : uint32_t { kFirstToken, kTokenCount, kFirstHead, kHeadCount, kFirstCore, kCoreCount, kUsedWords };
 
-// A cube core's part of the workspace. Each matrix has ping-pong buffers, picked by parity; no flag says that one
+// A cube core's part of the workspace. Each matrix has a ring of `buffers` buffers; no flag says that one
 // is free, because its writer has by then waited for a later result of its reader.
 class Workspace {
 public:
@@ -21,19 +21,19 @@ public:
         : all_(args.workspace), tiling_(args.tiling), base_(static_cast<uint64_t>(core) * args.tiling.coreBytes) {}
 
     // [rows, kvTile]
-    __aicore__ inline GlobalTensor<float> Scores(uint32_t parity) const {
-        return Array<float>(0, parity, tiling_.rows * tiling_.kvTile);
+    __aicore__ inline GlobalTensor<float> Scores(uint32_t buffer) const {
+        return Array<float>(0, buffer, tiling_.rows * tiling_.kvTile);
     }
 
     // [rows, kvTile]
     template <typename T>
-    __aicore__ inline GlobalTensor<T> Weights(uint32_t parity) const {
-        return Array<T>(tiling_.weightsAt, parity, tiling_.rows * tiling_.kvTile);
+    __aicore__ inline GlobalTensor<T> Weights(uint32_t buffer) const {
+        return Array<T>(tiling_.weightsAt, buffer, tiling_.rows * tiling_.kvTile);
     }
 
     // [rows, valuePitch]
-    __aicore__ inline GlobalTensor<float> Products(uint32_t parity) const {
-        return Array<float>(tiling_.productsAt, parity, tiling_.rows * tiling_.valuePitch);
+    __aicore__ inline GlobalTensor<float> Products(uint32_t buffer) const {
+        return Array<float>(tiling_.productsAt, buffer, tiling_.rows * tiling_.valuePitch);
     }
 
     // In each phase, a core has at most one piece that continues a tile and one that others continue.
@@ -44,7 +44,7 @@ public:
     // kMaxCoreRows peaks, as many totals, then the unnormalized result, [rows / 2, valuePitch].
     __aicore__ inline GlobalTensor<float> Partial(uint32_t vectorCore, uint32_t index) const {
         const uint32_t count = 2 * kMaxCoreRows + tiling_.rows / 2 * tiling_.valuePitch;
-        return Array<float>(tiling_.partialsAt, vectorCore * kPartialsPerCore + index, count);
+        return Array<float>(tiling_.partialsAt, 2 * index + vectorCore, count);
     }
 
     // [kPartialsPerCore, kRecordWords]

@@ -1,4 +1,4 @@
-// Vector arithmetic on Rows. Each function ends with a barrier, so the next may use its result.
+// Vector arithmetic on Rows. Each function but Start ends with a barrier, so the next may use its result.
 #pragma once
 
 #include "rows.h"
@@ -12,8 +12,8 @@ constexpr float kLowest = -3.402823466e+38f;
 constexpr float kTiny = 1.175494351e-38f;
 constexpr int32_t kMinusInfinityBits = -0x800000;
 
-// A binary operation also takes a number as its second operand, except Sub and Div.
-enum class Op { kAdd, kSub, kMul, kDiv, kMax, kMin, kExp, kLn, kAbs, kCast, kFill };
+// A binary operation also takes a number as its second operand, except Sub and Div. A shift takes only that.
+enum class Op { kAdd, kSub, kMul, kDiv, kMax, kMin, kShiftLeft, kShiftRight, kExp, kLn, kAbs, kCast, kFill };
 
 // A DataBlock for each row of a matrix, which holds that row's number eight times.
 template <typename T>
@@ -98,6 +98,10 @@ __aicore__ inline void Issue(const Strip& s, const Rows<T>& dst, const Rows<T>& 
         AscendC::Maxs(s.Start(dst), s.Start(a), number, mask, s.repeats, s.Unary(dst, a));
     } else if constexpr (op == Op::kMin) {
         AscendC::Mins(s.Start(dst), s.Start(a), number, mask, s.repeats, s.Unary(dst, a));
+    } else if constexpr (op == Op::kShiftLeft) {
+        AscendC::ShiftLeft(s.Start(dst), s.Start(a), number, mask, s.repeats, s.Unary(dst, a));
+    } else if constexpr (op == Op::kShiftRight) {
+        AscendC::ShiftRight(s.Start(dst), s.Start(a), number, mask, s.repeats, s.Unary(dst, a));
     } else {
         static_assert(op == Op::kFill);
         AscendC::Duplicate(s.Start(dst), number, mask, s.repeats, 1, s.Stride(dst));
@@ -137,9 +141,9 @@ __aicore__ inline bool Flattens(const T&) {
 
 }  // namespace detail
 
-// dst = a `op` b, where b is Rows, PerRow or a number. `dst` may be `a`.
+// As Apply, for a result that the next instruction does not touch.
 template <Op op, typename D, typename S, typename Operand>
-__aicore__ inline void Apply(const Rows<D>& dst, const Rows<S>& a, const Operand& b) {
+__aicore__ inline void Start(const Rows<D>& dst, const Rows<S>& a, const Operand& b) {
     if (dst.Dense() && a.Dense() && detail::Flattens(b)) {
         const uint32_t count = dst.rows * dst.cols;
         for (uint32_t done = 0; done < count;) {
@@ -156,6 +160,12 @@ __aicore__ inline void Apply(const Rows<D>& dst, const Rows<S>& a, const Operand
             }
         }
     }
+}
+
+// dst = a `op` b, where b is Rows, PerRow or a number. `dst` may be `a`.
+template <Op op, typename D, typename S, typename Operand>
+__aicore__ inline void Apply(const Rows<D>& dst, const Rows<S>& a, const Operand& b) {
+    Start<op>(dst, a, b);
     AscendC::PipeBarrier<PIPE_V>();
 }
 
@@ -194,34 +204,46 @@ __aicore__ inline PerRow<T> Spread(const LocalTensor<T>& perRow, const Rows<T>& 
     return {perRow};
 }
 
-// The maximum or the sum of each row. Rows wider than a repeat are first folded into `scratch`, [rows, 64].
+// The maximum or the sum of each row, where a row is at most one repeat.
 template <Op op>
-__aicore__ inline void Reduce(const Rows<float>& vector, const Rows<float>& x, const LocalTensor<float>& scratch) {
-    Rows<float> folded = x;
-    if (x.cols > kLanes) {
-        folded = Rows<float>{scratch, x.rows, kLanes, kLanes};
-        uint32_t col = kLanes;
-        if (x.cols >= 2 * kLanes) {
-            Apply<op>(folded, x.Columns(0, kLanes), x.Columns(kLanes, kLanes));
-            col += kLanes;
-        } else {
-            Convert(folded, x.Columns(0, kLanes));
-        }
-        for (; col < x.cols; col += kLanes) {
-            const uint32_t lanes = Least(x.cols - col, kLanes);
-            Update<op>(folded.Columns(0, lanes), x.Columns(col, lanes));
-        }
-    }
-    const int32_t mask = folded.cols;
-    const int32_t stride = folded.pitch / kDataBlockFloats;
+__aicore__ inline void ReduceNarrow(const Rows<float>& vector, const Rows<float>& x) {
+    const int32_t mask = x.cols;
+    const int32_t stride = x.pitch / kDataBlockFloats;
     if constexpr (op == Op::kMax) {
-        AscendC::WholeReduceMax(vector.data, folded.data, mask, x.rows, 1, 1, stride,
+        AscendC::WholeReduceMax(vector.data, x.data, mask, x.rows, 1, 1, stride,
                                 AscendC::ReduceOrder::ORDER_ONLY_VALUE);
     } else {
         static_assert(op == Op::kAdd);
-        AscendC::WholeReduceSum(vector.data, folded.data, mask, x.rows, 1, 1, stride);
+        AscendC::WholeReduceSum(vector.data, x.data, mask, x.rows, 1, 1, stride);
     }
     AscendC::PipeBarrier<PIPE_V>();
+}
+
+// Of each DataBlock of `count` floats, which fill whole repeats.
+template <Op op>
+__aicore__ inline void ReduceBlocks(const LocalTensor<float>& dst, const LocalTensor<float>& src, uint32_t count) {
+    if constexpr (op == Op::kMax) {
+        AscendC::BlockReduceMax(dst, src, count / kLanes, kLanes, 1, 1, kLanes / kDataBlockFloats);
+    } else {
+        static_assert(op == Op::kAdd);
+        AscendC::BlockReduceSum(dst, src, count / kLanes, kLanes, 1, 1, kLanes / kDataBlockFloats);
+    }
+    AscendC::PipeBarrier<PIPE_V>();
+}
+
+// Of each row. `x` is dense, and its rows are 1 to 8 whole repeats. `scratch` needs 9/64 of its
+// size. Both ways add in the same binary tree, but a whole repeat takes seven times as long as its DataBlocks do.
+template <Op op>
+__aicore__ inline void Reduce(const Rows<float>& vector, const Rows<float>& x, const LocalTensor<float>& scratch) {
+    const uint32_t cols = x.cols / kDataBlockFloats;
+    ReduceBlocks<op>(scratch, x.data, x.rows * x.cols);
+    if (cols == kLanes && x.rows % kDataBlockFloats == 0) {
+        const LocalTensor<float> blocks = scratch[x.rows * kLanes];
+        ReduceBlocks<op>(blocks, scratch, x.rows * kLanes);
+        ReduceBlocks<op>(vector.data, blocks, x.rows * kDataBlockFloats);
+        return;
+    }
+    ReduceNarrow<op>(vector, Rows<float>{scratch, x.rows, cols, cols});
 }
 
 // Given its first row, makes every row of `x` the one before it plus `step`.

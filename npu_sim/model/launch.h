@@ -46,8 +46,8 @@ struct Launch {
     std::function<bool(uint64_t, uint64_t)> allocated;  // whether the device owns [begin, end)
     std::vector<Group>* programs = nullptr;             // if given, gets what each core did, for the timeline
 
-    // Floating-point data is then neither moved, computed nor checked. No kernel branches on it, so the programs are
-    // the same, and come far sooner.
+    // Nothing is then computed, and floating-point data is neither moved nor checked. No kernel branches on those, so
+    // the programs are the same, and come far sooner.
     bool dry = false;
 };
 

@@ -219,7 +219,9 @@ void Elementwise(const char* name, VectorOp kind, const Operand& dst, const Oper
     const Stream left(op, a ? *a : dst, repeats.lanes, "src0");
     const Stream right(op, b ? *b : dst, repeats.lanes, "src1");
     const bool slow = kind == VectorOp::kExp || kind == VectorOp::kLn || kind == VectorOp::kDiv;
-    if (!op.Schedule(slow ? Action::kSlowRepeats : Action::kRepeats, repeats.count, from)) {
+    const Type data =
+        kind == VectorOp::kDuplicate ? from : Type::kFloat;  // integer arithmetic may be on a float's bits
+    if (!op.Schedule(slow ? Action::kSlowRepeats : Action::kRepeats, repeats.count, data)) {
         return;
     }
     Register x{}, y, z{};

@@ -42,7 +42,7 @@ void Record(const char* kernel, const std::vector<Counts>& cores) {
 // The combining kernel reads what the attention kernel before it, on the same thread, left in the workspace.
 void Annotate(Launch& launch, const NpoAttentionArgs& args) {
     thread_local std::shared_ptr<Scratch> latest;
-    if (std::strcmp(launch.name, "npo_attention") == 0 || !latest || latest->begin != args.workspace.address) {
+    if (std::strcmp(launch.name, "npo_attention_combine") != 0 || !latest || latest->begin != args.workspace.address) {
         latest = std::make_shared<Scratch>(args.workspace.address, args.workspace.span);
     }
     launch.scratch = latest;

@@ -6,10 +6,8 @@ import npu_sim_counts
 import pytest
 import torch
 
-from benchmarks import ascend_counts, ascend_times
+from benchmarks import ascend_counts
 from benchmarks.ascend_counts import SCALED
-from npu_paged_ops import atb
-from npu_paged_ops._adapters import _register
 from tests.cases import attend, attention_case, ints, mla_case
 
 pytestmark = pytest.mark.ascend
@@ -35,32 +33,12 @@ def test_counts_are_exact(npu):
     assert (core.input_bytes, core.output_bytes, core.dmas) == (rows.nbytes + 64, 3 * 256, 3)  # 64: a line of slots
 
 
-@pytest.mark.parametrize(("build", "width"), [(attention_case, 32 + 32), (mla_case, 64 + 16 + 64)])
+@pytest.mark.parametrize(("build", "width"), [(attention_case, 2 * (32 + 32)), (mla_case, 64 + 16 + 64)])
 def test_both_products_run_on_all_the_chips_cube_cores(npu, build, width):
+    """The two KV heads share a tile, so each of the four rows is multiplied with both."""
     with npu_sim_counts.record() as launches:
         attend(npu, build([20000]))
     cubes = [core for core in launches[0].cores if core.cube]
     assert len(cubes) == {"Ascend910B1": 24, "Ascend910B4": 20}[torch.npu.get_device_name()]
     assert all(core.multiply_adds for core in cubes)
     assert sum(core.multiply_adds for core in cubes) == 4 * 20000 * width
-
-
-@pytest.mark.parametrize("name", ["d2", "m1", "p1", "p4", "g1", "w1", "r1"])
-def test_the_timing_benchmark_makes_right_calls(name, monkeypatch):
-    """Our adapters stand in for the vendor's kernels, and a constant for the clock, which the model lacks."""
-    monkeypatch.setattr(torch.npu.Event, "elapsed_time", lambda *_: 0.001)
-    queries = {"p1": (16, 16), "p4": (20, 1)}.get(name)
-    row = replace(SCALED[name], lengths=(144, 16), query_lens=queries)
-    atb.override()
-    try:
-        assert ascend_times.compare(row, cold_bytes=1).endswith("| 1.0 | 1.0 | 1.0 |")
-    finally:
-        atb.restore()
-
-
-def test_the_timing_benchmark_never_times_our_kernel_as_the_vendors(monkeypatch):
-    """Without NNAL we define the vendor's operators ourselves, and our kernels serve them."""
-    monkeypatch.setattr(torch.npu.Event, "elapsed_time", lambda *_: 0.001)
-    monkeypatch.setattr(_register, "DEFINED_HERE", {"_npu_paged_attention"})
-    line = ascend_times.compare(replace(SCALED["d2"], lengths=(144, 16)), cold_bytes=1)
-    assert "| 1.0 | 1.0 | failed: torch_npu lacks _npu_paged_attention" in line

@@ -21,16 +21,26 @@ uint32_t Pad(uint32_t a, uint32_t multiple) {
 }
 
 void CheckLimits(const AttentionShape& s, const NpoAttentionTiling& t, uint32_t cubeCores) {
-    const uint64_t l1 = t.rows * (t.keyPitch + t.kvTile) + t.slots * t.loadKeys * std::max(t.keyPitch, t.valuePitch);
-    const uint32_t coreRows = t.tileTokens > 1 ? (t.tileTokens + 1) / 2 * t.tileHeads : (t.tileHeads + 1) / 2;
-    EXPECT(l1 * s.elementBytes <= 512 * 1024 - 128);
+    const uint32_t loneRows = t.loneKvHeads * t.tileHeads;
+    const uint32_t coreRows = std::max(t.tileTokens / 2 * t.tileHeads, (loneRows + 1) / 2);
+    EXPECT(t.leftSlots * t.rows * (t.keyPitch + t.kvTile) * s.elementBytes + t.slots * t.slotBytes <= 512 * 1024 - 128);
     EXPECT(t.keyPitch >= s.keySize + s.ropeSize && t.valuePitch >= s.valueSize);
-    EXPECT(t.rows % 16 == 0 && t.rows <= 128 && t.rows >= t.tileTokens * t.tileHeads);
-    EXPECT(t.tileHeads >= 1 && t.tileHeads <= s.group && (t.tileTokens == 1 || t.tileHeads == s.group));
-    EXPECT(coreRows <= t.rows / 2 && coreRows * t.valuePitch <= kAccumulatorValues);
+    EXPECT(t.rows % 16 == 0 && t.rows <= 128 && t.rows >= t.tileTokens * t.tileHeads && coreRows <= t.rows / 2);
+    EXPECT(t.tileHeads >= 1 && t.tileHeads <= s.group &&
+           (t.tileTokens == 1 || (t.tileHeads == s.group && t.tileTokens % 2 == 0)));
+    EXPECT(s.kvHeads % t.loneKvHeads == 0 && t.loneKvHeads <= kLeastUnits);
+    EXPECT(t.loneKvHeads == 1 || (s.kvHeadsAlike && loneRows <= 16 && t.valueCols % s.valueSize == 0));
     EXPECT(t.loadKeys >= 16 && t.loadKeys <= 128 && (t.loadKeys & (t.loadKeys - 1)) == 0);
-    EXPECT(t.slots <= 6 && t.slots > t.kvTile / t.loadKeys * (s.ropeSize > 0 ? 2 : 1));
+    EXPECT(t.slotBytes >= t.loadKeys * t.loneKvHeads * t.keyPitch * s.elementBytes);
+    EXPECT(t.slotBytes >= t.valueKeys * t.valueCols * s.elementBytes && t.kvTile <= kMaxBandSlots * t.valueKeys);
+    EXPECT(t.slots <= 6 && t.slots > t.kvTile / t.valueKeys * (t.holdsLatent ? t.buffers : 1));
+    EXPECT(t.buffers >= 2 && t.buffers <= kMaxBuffers && t.leftSlots >= 1 && t.leftSlots <= 2);
     EXPECT(t.kvTile <= kMaxKvTile && t.chunkValues >= 8 * t.kvTile && t.chunkValues >= t.valuePitch);
+    const uint32_t chunkBytes = 4 * t.chunkSlots + 2 * s.elementBytes + (s.scoreOptions ? 12 : 0);
+    EXPECT(t.chunkSlots >= 2 && 2 * t.rows * t.valuePitch + t.chunkValues * chunkBytes <= 176 * 1024);
+    const uint32_t joinedRows = (t.rows + 2) / 3;
+    const uint32_t joined = joinedRows * t.valuePitch + 4 * cubeCores * Pad(joinedRows, 8) + 14 * kMaxCoreRows;
+    EXPECT(4 * joined + t.chunkValues * (4 * t.chunkSlots + 2 * s.elementBytes) <= 184 * 1024);
     EXPECT(t.cores >= 1 && t.cores <= cubeCores && !(t.splitKv && s.batchInvariant));
     EXPECT(t.weightsAt < t.productsAt && t.productsAt < t.partialsAt && t.partialsAt <= t.recordsAt);
     EXPECT(t.recordsAt < t.coreBytes && t.coreBytes % 512 == 0 && t.coreBytes <= 2 << 20);
@@ -81,9 +91,11 @@ int main() {
         for (uint32_t group : {1, 3, 4, 7, 16, 40, 65, 128, 200}) {
             for (uint32_t d = 1; d <= 576; ++d) {
                 for (uint32_t dv : {1u, d, 128u, 257u, 576u}) {
-                    CheckAttention({elementBytes, 0, 0, 2, group, d, 0, dv, 0, d % 2 == 0, d % 3 == 0, false});
+                    CheckAttention(
+                        {elementBytes, 0, 0, 6, group, d, 0, dv, 0, d % 2 == 0, d % 3 == 0, false, d % 5 != 0});
                 }
-                CheckAttention({elementBytes, 0, 0, 1, group, d, 577 - d - (d < 576), d, 0, false, false, false});
+                CheckAttention(
+                    {elementBytes, 0, 0, 1, group, d, 577 - d - (d < 576), d, 0, false, false, false, false});
             }
         }
     }
@@ -93,9 +105,13 @@ int main() {
         }
     }
 
-    const NpoAttentionTiling llama = TileAttention({2, 1, 8192, 8, 4, 128, 0, 128, 8192, false, false, false}, 24);
+    const NpoAttentionTiling llama =
+        TileAttention({2, 1, 8192, 8, 4, 128, 0, 128, 8192, false, false, false, true}, 24);
     EXPECT(llama.tileTokens == 32 && llama.tileHeads == 4 && llama.kvTile == 512);
-    const NpoAttentionTiling tiny = TileAttention({2, 1, 1, 1, 4, 128, 0, 128, 16, true, false, false}, 24);
+    const NpoAttentionTiling mla =
+        TileAttention({2, 64, 64, 1, 128, 512, 64, 512, 4096, true, false, false, false}, 24);
+    EXPECT(mla.tileHeads == 128 && mla.kvTile == 512 && !mla.holdsLatent && llama.loneKvHeads == 2);
+    const NpoAttentionTiling tiny = TileAttention({2, 1, 1, 1, 4, 128, 0, 128, 16, true, false, false, true}, 24);
     EXPECT(tiny.cores == 1 && !tiny.splitKv);
     EXPECT(CoresForTokens(8192, 4096, 40) == 40 && CoresForTokens(32, 10240, 48) == 32);
     EXPECT(CoresForTokens(100, 8, 48) == 1 && CoresForTokens(1, 1 << 30, 48) == 1);

@@ -1,0 +1,74 @@
+// Brings keys and values from a paged cache into L1. Nothing else in attention knows where a key is.
+#pragma once
+
+#include "../common/rows.h"
+#include "l1.h"
+#include "schedule.h"
+
+namespace npo {
+
+// Where a key's rope part starts, in MLA. The zeros that pad the latent up to there add nothing to a score.
+template <typename T>
+__aicore__ inline uint32_t RopeColumn(const NpoAttentionArgs& args) {
+    return PadTo(args.keySize, L1Matrix<T>::kWidth);
+}
+
+// A row of `dst` gets one of `keys`, with the tile's KV heads side by side. Only those rows are read, so page tails
+// never reach the chip. A bad id reads some other block.
+template <typename T>
+class PagedLoader {
+public:
+    __aicore__ inline explicit PagedLoader(const NpoAttentionArgs& args)
+        : args_(args), keyTable_(args.keyTable), valueTable_(args.valueTable) {}
+
+    __aicore__ inline void LoadKeys(const L1Matrix<T>& dst, const Step& step, const Range& keys) const {
+        for (Run run = FirstRun(keys); run.count > 0; run = NextRun(run, keys)) {
+            const int64_t block = Within<int64_t>(keyTable_.At(step.seq, run.page), 0, args_.keyBlocks - 1);
+            Load(dst, 0, args_.keyCache, block, run, step.kvHeads.first, {0, step.kvHeads.count * args_.keySize});
+            if (Given(args_.ropeCache)) {
+                Load(dst, RopeColumn<T>(args_), args_.ropeCache, block, run, 0, {0, args_.ropeSize});
+            }
+        }
+    }
+
+    // Only the channels `cols` of such a row.
+    __aicore__ inline void LoadValues(const L1Matrix<T>& dst, const Step& step, const Range& keys,
+                                      const Range& cols) const {
+        for (Run run = FirstRun(keys); run.count > 0; run = NextRun(run, keys)) {
+            const int64_t block = Within<int64_t>(valueTable_.At(step.seq, run.page), 0, args_.valueBlocks - 1);
+            Load(dst, 0, args_.valueCache, block, run, step.kvHeads.first, cols);
+        }
+    }
+
+private:
+    // The keys that one page has.
+    struct Run {
+        uint32_t page;
+        uint32_t row;  // in the page
+        uint32_t count;
+        uint32_t done;  // keys in the runs before it
+    };
+
+    __aicore__ inline Run FirstRun(const Range& keys) const {
+        const uint32_t page = keys.first / args_.pageSize;
+        const uint32_t row = keys.first - page * args_.pageSize;
+        return {page, row, Least<uint32_t>(keys.count, args_.pageSize - row), 0};
+    }
+
+    __aicore__ inline Run NextRun(const Run& run, const Range& keys) const {
+        const uint32_t done = run.done + run.count;
+        return {run.page + 1, 0, Least<uint32_t>(keys.count - done, args_.pageSize), done};
+    }
+
+    __aicore__ static inline void Load(const L1Matrix<T>& dst, uint32_t col, const NpoTensor& cache, int64_t block,
+                                       const Run& run, uint32_t kvHead, const Range& cols) {
+        const Place place = PlaceInPage(cache, block, run.row, kvHead, cols.first);
+        dst.Load(run.done, col, run.count, cols.count, Global<T>(cache), place.offset, place.tokenStride);
+    }
+
+    const NpoAttentionArgs& args_;
+    Indices keyTable_;
+    Indices valueTable_;
+};
+
+}  // namespace npo
