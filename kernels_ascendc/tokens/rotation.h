@@ -1,7 +1,7 @@
 // Rotates heads that are in UB, in place.
 #pragma once
 
-#include "../common/vector.h"
+#include "neighbours.h"
 
 namespace npo {
 
@@ -33,6 +33,10 @@ public:
         span_ = span;
         const uint32_t pairs = span.pairs.count;
         half_ = PitchOf<T>(pairs);
+        if (Swaps()) {
+            Neighbours().Prepare();
+            return;
+        }
         sorts_ = args_.interleaved || span.apart != half_;
         if (!sorts_) {
             return;
@@ -64,6 +68,30 @@ public:
     }
 
     __aicore__ inline void Rotate(const Rows<T>& x, uint32_t heads) {
+        const Rows<float> cos = Table(0, x.rows / heads);
+        const Rows<float> sin = Table(kTableSlotValues, x.rows / heads);
+        if (!Swaps()) {
+            RotateHalves(x, cos, sin);
+        } else if constexpr (sizeof(T) == 2) {
+            Neighbours().Rotate(x, cos, sin);
+        }
+        tables_.Release(slot_);
+    }
+
+    __aicore__ inline void Close() { tables_.Close(); }
+
+private:
+    static constexpr uint32_t kOffsets = NeighbourRotation::kTableValues;
+
+    __aicore__ inline bool Swaps() const { return sizeof(T) == 2 && args_.interleaved; }
+
+    // It sorts nothing, so it has those buffers.
+    __aicore__ inline NeighbourRotation Neighbours() const {
+        return {work_, sorted_.template ReinterpretCast<float>(), sortOffsets_,
+                unsortOffsets_.template ReinterpretCast<float>()};
+    }
+
+    __aicore__ inline void RotateHalves(const Rows<T>& x, const Rows<float>& cos, const Rows<float>& sin) {
         const Rows<T> sorted{sorted_, x.rows, sortedPitch_, sortedPitch_};
         if (sorts_) {
             Permute(sorted, x, sortOffsets_);
@@ -78,8 +106,7 @@ public:
         Convert(a, source.Columns(0, pairs));
         Convert(b, source.Columns(half_, pairs));
 
-        const Rows<float> cos = Table(0, x.rows / heads);
-        const Rows<float> sin = Table(kTableSlotValues, x.rows / heads);
+        const uint32_t heads = x.rows / cos.rows;
         const uint32_t step = heads == 1 ? x.rows : heads;  // rows that one instruction can take
         for (uint32_t row = 0, token = 0; row < x.rows; row += step, ++token) {
             const Rows<float> c = heads == 1 ? cos : cos.Repeated(token, step);
@@ -89,7 +116,6 @@ public:
             Update<Op::kMul>(a.Slice(row, step), s);
             Update<Op::kMul>(b.Slice(row, step), c);
         }
-        tables_.Release(slot_);
         Update<Op::kSub>(aCos, bSin);
         Update<Op::kAdd>(b, a);
         Convert(source.Columns(0, pairs), aCos);
@@ -98,11 +124,6 @@ public:
             Permute(x, sorted, unsortOffsets_);
         }
     }
-
-    __aicore__ inline void Close() { tables_.Close(); }
-
-private:
-    static constexpr uint32_t kOffsets = 2048;
 
     __aicore__ inline uint32_t SortedPlace(uint32_t col) const {
         const uint32_t pairs = span_.pairs.count;

@@ -7,6 +7,7 @@ import npu_sim_timeline
 import pytest
 import torch
 
+from benchmarks import ascend_estimates
 from tests.ascend.common import ROOT, output, program
 from tests.cases import attend, attention_case, ints
 
@@ -39,6 +40,25 @@ def test_a_large_copy_is_bound_by_hbm(npu):
     for end in found:
         assert end.bound == "HBM"
         assert end.microseconds == pytest.approx(2 * rows.nbytes / 1.49e6, rel=0.15)  # the published rate to UB
+
+
+@pytest.mark.parametrize(
+    ("name", "page", "resource", "least_shares"),
+    [
+        ("m2", 128, "cube M", (0.65, 0.6)),
+        ("prompt", 16, "cube M", (0.6, 0.37)),
+        ("d3", 16, "HBM", (0.95, 0.9)),
+        ("short", 128, "HBM", (0.85, 0.7)),
+    ],
+)
+def test_attention_keeps_what_bounds_it_busy(name, page, resource, least_shares):
+    for end, least in zip(ascend_estimates.estimate(name, page), least_shares, strict=True):
+        assert end.busy[resource] / end.microseconds >= least, end
+
+
+def test_gptj_costs_little_more_than_neox():
+    for gptj, neox in zip(*(ascend_estimates.estimate(name, 16) for name in ("gptj", "r1-small")), strict=True):
+        assert gptj.microseconds <= 1.15 * neox.microseconds
 
 
 def test_the_trace_has_each_pipes_instructions_in_turn(npu, tmp_path):
