@@ -16,7 +16,16 @@ _BF16, _F16 = torch.bfloat16, torch.float16
 def served_cases() -> list[Case]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return [*_cache_and_rope(), *_attention(), _mla(), _merge()]
+        # With fewer heads, MLA on a Hopper GPU would take the kernel of decode.
+        return [*_cache_and_rope(), *_attention(), _mla(64), _merge()]
+
+
+def ascend_cases() -> list[Case]:
+    """These take instructions or paths on an NPU that the others do not."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        prefill = _call(torch.float32, [333, 600], [70, 1])
+        return [Case(ops.paged_prefill, "float32, contexts of up to 600", prefill), _mla(128)]
 
 
 def _uniform(dtype: torch.dtype, *shape: int, limit: float = 1) -> Tensor:
@@ -45,17 +54,18 @@ def _cache_and_rope() -> list[Case]:
     ]
 
 
-def _attention() -> list[Case]:
-    def call(dtype: torch.dtype, lengths: list[int], query_lens: list[int] | None = None) -> dict[str, Any]:
-        # Large queries let a few keys dominate. An even mean of thousands of values would be within the tolerance of 0.
-        query = _uniform(dtype, sum(query_lens) if query_lens else len(lengths), _HEADS, _D, limit=8)
-        offsets = {"cu_seqlens_q": torch.tensor([0, *itertools.accumulate(query_lens)]).int()} if query_lens else {}
-        return {"query": query, **_paged(dtype, lengths), **offsets, "return_lse": True}
+def _call(dtype: torch.dtype, lengths: list[int], query_lens: list[int] | None = None) -> dict[str, Any]:
+    # Large queries let a few keys dominate. An even mean of thousands of values would be within the tolerance of 0.
+    query = _uniform(dtype, sum(query_lens) if query_lens else len(lengths), _HEADS, _D, limit=8)
+    offsets = {"cu_seqlens_q": torch.tensor([0, *itertools.accumulate(query_lens)]).int()} if query_lens else {}
+    return {"query": query, **_paged(dtype, lengths), **offsets, "return_lse": True}
 
+
+def _attention() -> list[Case]:
     options = {"window": 50, "softcap": 20.0, "sinks": _uniform(torch.float32, _HEADS, limit=4)}
     options["alibi_slopes"] = torch.rand(_HEADS) / 8
-    decode, prefill = call(_BF16, [5000, 0, 1, 333]), call(_BF16, [200, 3000, 0, 45], [200, 1, 0, 7])
-    windowed = call(_F16, [130, 77], [70, 3]) | options
+    decode, prefill = _call(_BF16, [5000, 0, 1, 333]), _call(_BF16, [200, 3000, 0, 45], [200, 1, 0, 7])
+    windowed = _call(_F16, [130, 77], [70, 3]) | options
     return [
         Case(ops.paged_decode, "bfloat16, contexts of up to 5000", decode),
         Case(ops.paged_prefill, "bfloat16, a prompt among decodes of up to 3000", prefill),
@@ -63,13 +73,13 @@ def _attention() -> list[Case]:
     ]
 
 
-def _mla() -> Case:
-    lengths, heads = [1500, 0, 37], 64  # with fewer heads, a Hopper GPU would take the kernel of decode
+def _mla(heads: int) -> Case:
+    lengths = [1500, 0, 37]
     latent, rope = (_uniform(_BF16, sum(lengths), 1, d) for d in (512, 64))
     call = paged(latent, rope, lengths, page_size=64, caches=("latent_cache", "rope_cache"))
     call |= {name: _uniform(_BF16, len(lengths), heads, d, limit=8) for name, d in (("q_nope", 512), ("q_rope", 64))}
     call |= {"scale": 576**-0.5, "return_lse": True}
-    return Case(ops.mla_decode, "bfloat16, 64 heads of 512 + 64, contexts of up to 1500", call)
+    return Case(ops.mla_decode, f"bfloat16, {heads} heads of 512 + 64, contexts of up to 1500", call)
 
 
 def _merge() -> Case:

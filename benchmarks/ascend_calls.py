@@ -1,0 +1,93 @@
+"""The problems as calls of the vendor's kernels on an NPU: its `atb` operators, and its fused `npu_*` ones."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import npu_paged_ops
+from benchmarks import atb_calls, problems
+from benchmarks.problems import Call, Inputs
+from benchmarks.rows import Row
+from npu_paged_ops._adapters import _register
+
+MERGE = Row("j1", "two parts of 8192 tokens", "merge", (8192,))
+_MASK_SIDE = 2048  # of the fused attention's compressed causal mask
+
+
+class Merge(problems.Problem):
+    def __init__(self, row: Row, page: int, device: str) -> None:
+        super().__init__(row, page, device)
+        self.bytes_read = 2 * self.tokens * row.heads * row.d * 2
+
+    def inputs(self) -> Inputs:
+        shape = (2, self.tokens, self.row.heads)
+        return Inputs(outs=self.random(*shape, self.row.d), lses=self.random(*shape).float())
+
+    def expected(self, x: Inputs) -> tuple[Tensor, ...]:
+        return ((x.lses.softmax(0)[..., None] * x.outs).sum(0),)
+
+    def ours(self, x: Inputs) -> Any:
+        return npu_paged_ops.merge_attention(x.outs[0], x.lses[0], x.outs[1], x.lses[1])[0]
+
+
+def problem(row: Row, page: int) -> problems.Problem:
+    return Merge(row, page, "npu") if row.kind == "merge" else problems.build(row, page, "npu")
+
+
+def atb(p: Any) -> Call | None:
+    """None where the vendor has no such operator."""
+    if p.row.kind == "rope_and_store":
+        rotate, store = atb_calls._rope(p, for_vendor=True), atb_calls._store(p, for_vendor=True)
+
+        def both(x: Inputs) -> Any:
+            query, key = rotate(x)
+            store(Inputs(**vars(x) | {"k": key}))
+            return query
+
+        return both
+    return None if p.row.kind == "merge" else atb_calls.build(p, for_vendor=True)
+
+
+def fused(p: Any) -> Call | None:
+    """The same."""
+    builder = {"decode": _attention, "prefill": _attention, "mla": _mla, "merge": _merge}.get(p.row.kind)
+    return builder and builder(p)
+
+
+def _operator(name: str) -> Any:
+    if name in _register.DEFINED_HERE:  # our own kernel would serve it
+        raise RuntimeError(f"torch_npu lacks {name}")
+    return getattr(torch.ops.npu, name)
+
+
+def _paged(p: Any) -> dict[str, Any]:
+    row = p.row
+    sizes = {"num_heads": row.heads, "num_key_value_heads": row.kv_heads, "scale": p.scale, "block_size": p.page}
+    return sizes | {"block_table": p.table, "actual_seq_lengths_kv": list(row.lengths)}
+
+
+def _attention(p: Any) -> Call:
+    """As vllm-ascend calls it: packed queries, and the causal mask aligned bottom-right."""
+    operator = _operator("npu_fused_infer_attention_score")
+    mask = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.int8).triu(1).to(p.device)
+    fixed = _paged(p) | {"input_layout": "TND", "sparse_mode": 3, "atten_mask": mask}
+    fixed["actual_seq_lengths"] = list(itertools.accumulate(p.query_lens))
+    return lambda x: operator(x.q, x.k_cache.flatten(2), x.v_cache.flatten(2), **fixed)[0]
+
+
+def _mla(p: Any) -> Call:
+    operator, fixed = _operator("npu_fused_infer_attention_score"), _paged(p) | {"input_layout": "BSND"}
+
+    def call(x: Inputs) -> Any:
+        q_nope, q_rope, latent, rope = atb_calls._dense(x, "q_nope", "q_rope", "v_cache", "rope_cache")
+        latent, rope = latent.flatten(2), rope.flatten(2)
+        return operator(q_nope[:, None], latent, latent, query_rope=q_rope[:, None], key_rope=rope, **fixed)[0]
+
+    return call
+
+
+def _merge(p: Any) -> Call:
+    operator = _operator("npu_attention_update")
+    return lambda x: operator(list(x.lses.flatten(1)), list(x.outs.flatten(1, 2)), 1)[0]
