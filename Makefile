@@ -1,4 +1,4 @@
-.PHONY: demo test lint bench
+.PHONY: demo test test-engines lint bench
 
-demo test lint bench:
+demo test test-engines lint bench:
 	@ci/$@ $(ARGS)

@@ -10,6 +10,9 @@ import torch
 
 from npu_paged_ops._adapters._table import import_namespaces
 
+_STAND_IN = "_NPU_PAGED_OPS_STAND_IN"  # read by the sitecustomize.py in this folder:
+_SITE = os.path.join(os.path.dirname(__file__), "_standin", "site")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --device {cpu,cuda,npu} (SCRIPT | -m MODULE) [ARGS ...]"
@@ -31,6 +34,8 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
         parser.error("SCRIPT or -m MODULE is required")
     if not arguments.is_module and not os.path.exists(command[0]):
         parser.error(f"cannot open SCRIPT {command[0]!r}: no such file")
+    if os.environ.pop(_STAND_IN, None):  # this process has another launcher's stand-in
+        os.execv(sys.executable, sys.orig_argv)
     if arguments.device == "npu":
         try:
             importlib.import_module("torch_npu")
@@ -42,6 +47,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
         if arguments.device == "cuda" and not torch.cuda.is_available():
             parser.error("--device cuda needs a GPU, but PyTorch finds no CUDA device")
         importlib.import_module("npu_paged_ops._standin").install(arguments.device)
+        _pass_on_to_children(arguments.device)
 
     sys.argv = command
     if arguments.is_module:
@@ -50,6 +56,13 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
     runpy.run_path(command[0], run_name="__main__")
+
+
+def _pass_on_to_children(device_type: str) -> None:
+    others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder not in ("", _SITE)]
+    os.environ["PYTHONPATH"] = os.pathsep.join([_SITE, *others])
+    os.environ[_STAND_IN] = f"{device_type} {sys.prefix}"
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
 
 
 def _restart_without_torch_npu(parser: argparse.ArgumentParser) -> None:

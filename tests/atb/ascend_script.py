@@ -1,9 +1,8 @@
 """Tests as they are written for an NPU. `test_run.py` runs them through the stand-in for torch_npu."""
 
-import importlib.util
+import importlib
 import io
 import math
-import subprocess
 import sys
 import threading
 import weakref
@@ -98,14 +97,8 @@ class Devices(TestCase):
         for owner, name in ((torch_npu, "npu_quant_matmul"), (torch_npu.atb, "npu_mla_preprocess"), (torch.npu, "amp")):
             with self.assertRaisesRegex(AttributeError, f"{name} is missing from .* stand-in"):
                 getattr(owner, name)
-        with self.assertRaisesRegex(ImportError, r"torch_npu\.contrib"):
-            importlib.import_module("torch_npu.contrib")
-
-    def test_another_process_gets_no_stand_in(self):
-        script = "import importlib.util as u; s = u.find_spec('torch_npu'); print(s and s.origin)"
-        found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-        self.assertNotIn("_standin", found)
-        self.assertIsNone(importlib.util.find_spec("torch_npu").origin)
+        with self.assertRaisesRegex(ImportError, r"torch_npu\.contrib\.module"):
+            importlib.import_module("torch_npu.contrib.module")
 
 
 class Operators(TestCase):

@@ -56,12 +56,14 @@ def triangle(size):
     return torch.ones(size, size, dtype=torch.bool).triu(1)
 
 
-def python(*arguments, path=(), cwd=None, **environment):
+def python(*arguments, path=(), cwd=None, timeout=280, **environment):
     """Another process, which finds this package and whatever is in `path`."""
     folders = [*path, Path(npu_paged_ops.__file__).parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **environment}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=280, check=False)
+    return subprocess.run(
+        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout, check=False
+    )
 
 
 def assert_succeeded(process):

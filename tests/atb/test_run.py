@@ -19,7 +19,7 @@ RUN = ("-m", "npu_paged_ops", "run")
 def test_tests_written_for_an_npu_pass(backend):
     process = python(*RUN, "--device", backend.device, Path(__file__).with_name("ascend_script.py"), backend.device)
     assert_succeeded(process)
-    assert re.search(r"Ran 13 tests.*OK \(skipped=1\)", process.stderr, re.DOTALL)
+    assert re.search(r"Ran 12 tests.*OK \(skipped=1\)", process.stderr, re.DOTALL)
 
 
 def test_a_script_gets_its_arguments_and_folder_and_gives_its_status(tmp_path):

@@ -1,45 +1,50 @@
 """Private. A stand-in `torch_npu`, whose "npu" is the CPU or a CUDA device, for `python -m npu_paged_ops run`.
 
-Its modules exist only in `sys.modules`, so no other process ever finds them.
+Its modules exist only in `sys.modules`, so only the launcher's process and its children ever find them.
 """
 
+import functools
 import sys
 import unittest
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
 import torch
 
 from npu_paged_ops._adapters._table import TABLE, import_namespaces
-from npu_paged_ops._standin import devices, runtime, testing
+from npu_paged_ops._standin import custom_operators, devices, modules, runtime, testing, transfer, vllm_ascend
+from npu_paged_ops._standin.recording import TaskGroup
+
+_ND = 2  # torch_npu's number for the plain format
+_DTYPES = {"hifloat8": 290, "float8_e8m0fnu": 293, "float4_e2m1fn_x2": 296}  # as torch_npu numbers them
 
 
 def install(device_type: str) -> None:
     """For the rest of the process."""
-    _module("torch_npu", {})
+    version = torch.__version__.partition("+")[0]
+    modules.add("torch_npu", {"__version__": version, "get_npu_format": lambda tensor: _ND, **_DTYPES})
     import_namespaces()  # they find the stand-in, so they do not import a real torch_npu
     for namespace, entries in TABLE.items():
         for entry in entries:
-            module = sys.modules.get(entry.module) or _module(entry.module, {})
+            module = sys.modules.get(entry.module) or modules.add(entry.module, {})
             setattr(module, entry.name, getattr(sys.modules[f"npu_paged_ops.{namespace}"], entry.name))
 
-    sys.modules["torch.npu"] = vars(torch)["npu"] = _module("torch_npu.npu", runtime.members(device_type))
+    members = runtime.members(device_type)
+    sys.modules["torch.npu"] = vars(torch)["npu"] = modules.add("torch_npu.npu", members)
+    sys.modules["torch.npu.memory"] = modules.add("torch_npu.npu.memory", {x: members[x] for x in runtime.MEMORY})
+    if device_type == "cpu":  # each is an object of its own, as Dynamo requires
+        vars(torch.accelerator).update(
+            {name: functools.partial(members[own]) for name, own in runtime.ACCELERATOR.items()}
+        )
+    modules.add("torch_npu._C", {"_weak_ref_tensor": torch.Tensor.detach, "_NPUTaskGroupHandle": TaskGroup})
+    modules.add("torch_npu.op_plugin.atb._atb_ops", {"_register_atb_extensions": lambda: None})  # they are registered
+    modules.add("torch_npu.profiler.dynamic_profile", {})  # engines import it, and use it only when asked to profile
+    modules.add("torch_npu.contrib", {})
+    modules.Offered("torch_npu.contrib.transfer_to_npu", lambda: transfer.to_npu(device_type))
+
     testcase = {"TestCase": testing.TestCase, "run_tests": unittest.main}
-    common_utils = {"SupportedDevices": testing.supported_devices}
-    _module("torch_npu.testing", testcase | common_utils)
-    _module("torch_npu.testing.testcase", testcase)
-    _module("torch_npu.testing.common_utils", common_utils)
+    common_utils = {"SupportedDevices": testing.supported_devices, **testing.HELPERS}
+    modules.add("torch_npu.testing", testcase | common_utils)
+    modules.add("torch_npu.testing.testcase", testcase)
+    modules.add("torch_npu.testing.common_utils", common_utils)
     devices.install(device_type)
-
-
-def _module(name: str, members: dict[str, Any]) -> ModuleType:
-    def missing(attribute: str) -> Any:
-        raise AttributeError(f"{name}.{attribute} is missing from npu_paged_ops' stand-in for torch_npu")
-
-    module = sys.modules[name] = ModuleType(name)
-    vars(module).update(members, __getattr__=missing, __path__=[], __spec__=ModuleSpec(name, None, is_package=True))
-    parent, _, child = name.rpartition(".")
-    if parent:
-        setattr(sys.modules[parent], child, module)
-    return module
+    custom_operators.install(device_type)
+    vllm_ascend.install()

@@ -4,112 +4,107 @@ A CUDA graph would not do: scripts capture host lengths, and then replace single
 """
 
 import contextlib
+import itertools
 import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from npu_paged_ops._standin import replays
+from npu_paged_ops._standin.recording import Recording, TaskGroup, state
+from npu_paged_ops._standin.replays import ExternalEvent, Replay
 
 
-class _Call(NamedTuple):
-    operator: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
-
-    def replay(self) -> None:
-        result = self.operator(*self.args, **self.kwargs)
-        for kept, new in zip(tree_leaves(self.result), tree_leaves(result), strict=True):
-            if isinstance(kept, Tensor) and kept is not new:
-                kept.copy_(new)
+class _Update(threading.local):
+    group: TaskGroup | None = None
 
 
-TaskGroup = list[_Call]
+_update = _Update()
+_pools = itertools.count(1)
 
 
-class _Recording(TorchDispatchMode):
-    """Calls run as they are recorded, so that they have results. A capture writes nothing, so `finish` undoes them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.groups: list[TaskGroup] = [[]]
-        self._overwritten: list[tuple[Tensor, Tensor]] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.is_view or torch.Tag.inplace_view in func.tags:
-            return func(*args, **kwargs)
-        parameters = func._schema.arguments
-        given = dict(zip((parameter.name for parameter in parameters), args, strict=False), **kwargs)
-        written = [given.get(p.name) for p in parameters if p.alias_info is not None and p.alias_info.is_write]
-        self._overwritten += [(x, x.clone()) for x in tree_leaves(written) if isinstance(x, Tensor)]
-        result = func(*args, **kwargs)
-        self.groups[-1].append(_Call(func, args, kwargs, result))
-        return result
-
-    def finish(self) -> list[TaskGroup]:
-        self.__exit__(None, None, None)
-        with torch.inference_mode():  # which may write to any tensor
-            for x, before in reversed(self._overwritten):
-                if x.shape == before.shape:  # an `out` argument may have been resized
-                    x.copy_(before)
-        return self.groups
-
-
-class _State(threading.local):
-    recording: _Recording | None = None
-    updated: TaskGroup | None = None
-
-
-_state = _State()
-
-
-def _begin() -> None:
-    if _state.recording is not None:
+def _begin(recording: Recording) -> None:
+    if state.recording is not None:
         raise RuntimeError("this thread is already capturing a graph or updating a task group")
-    _state.recording = _Recording()
-    _state.recording.__enter__()
+    state.recording = recording
+    recording.__enter__()
 
 
-def _recording() -> _Recording:
-    if _state.recording is None:
+def _recording() -> Recording:
+    if state.recording is None:
         raise RuntimeError("this thread is not capturing a graph or updating a task group")
-    return _state.recording
+    return state.recording
 
 
-def _end() -> list[TaskGroup]:
-    recording, _state.recording = _recording(), None
-    return recording.finish()
+def _end() -> Recording:
+    recording, state.recording = _recording(), None
+    recording.finish()
+    return recording
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    """A graph keeps its own tensors, so pools share nothing."""
+    return 0, next(_pools)
 
 
 class NPUGraph:
-    def __init__(self) -> None:
-        self._groups: list[TaskGroup] | None = None
+    """Engines subclass it, so its own attributes have mangled names."""
+
+    auto_dispatch_capture = False
+    __captured: Recording | None = None
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
-        _begin()
+        self.__pool, self.__event = pool or graph_pool_handle(), ExternalEvent()
+        _begin(Recording(self.__wait_for_update if self.auto_dispatch_capture else None))
+
+    def __wait_for_update(self) -> None:
+        if not _recording().updated:
+            self.__event.wait()
+            self.__event.reset()
 
     def capture_end(self) -> None:
-        self._groups = _end()
+        self.__captured = _end()
+
+    def __recording(self) -> Recording:
+        if self.__captured is None:
+            raise RuntimeError("the graph must be captured before replay")
+        return self.__captured
 
     def replay(self) -> None:
-        if self._groups is None:
-            raise RuntimeError("the graph must be captured before replay")
-        with torch.inference_mode():
-            for group in self._groups:
-                for call in group:
-                    call.replay()
+        groups = self.__recording().groups
+        replays.finish(lambda replay: replay.groups is groups)
+        Replay(groups).advance()
+
+    def update(self, cpu_update_input: Sequence[Mapping[str, Any]]) -> None:
+        """Gives each attention call new arguments, and lets one replay go on. A single mapping serves them all."""
+        if not self.auto_dispatch_capture:
+            raise RuntimeError("update needs a graph that was captured with auto_dispatch_capture=True")
+        groups = self.__recording().updated
+        if len(cpu_update_input) not in (1, len(groups)):
+            raise RuntimeError(
+                f"cpu_update_input must have one entry, or one for each of the graph's {len(groups)} attention calls, "
+                f"got {len(cpu_update_input)}"
+            )
+        with replays.progress:
+            for (call,), new in zip(groups, itertools.cycle(cpu_update_input)):
+                call.kwargs.update({name: x for name, x in new.items() if name in call.kwargs})
+            self.__event.record()
+
+    def pool(self) -> Any:
+        return self.__pool
 
     def reset(self) -> None:
-        self._groups = None
+        self.__captured = None
 
 
 @contextlib.contextmanager
-def graph(npu_graph: NPUGraph, pool: Any = None, stream: Any = None) -> Iterator[None]:
-    npu_graph.capture_begin()
+def graph(
+    npu_graph: NPUGraph, pool: Any = None, stream: Any = None, auto_dispatch_capture: bool = False,
+    capture_error_mode: str = "global",
+) -> Iterator[None]:  # fmt: skip
+    npu_graph.auto_dispatch_capture = auto_dispatch_capture
+    npu_graph.capture_begin(pool=pool, capture_error_mode=capture_error_mode)
     try:
         yield
     finally:
@@ -117,25 +112,26 @@ def graph(npu_graph: NPUGraph, pool: Any = None, stream: Any = None) -> Iterator
 
 
 def graph_task_group_begin(stream: Any) -> None:
-    _recording().groups.append([])
+    _recording().groups.append(TaskGroup())
 
 
 def graph_task_group_end(stream: Any) -> TaskGroup:
-    _recording().groups.append([])
+    _recording().groups.append(TaskGroup())
     return _recording().groups[-2]
 
 
 def graph_task_update_begin(stream: Any, handle: TaskGroup) -> None:
     _synchronize()
-    _begin()
-    _state.updated = handle
+    _begin(Recording())
+    _update.group = handle
 
 
 def graph_task_update_end(stream: Any) -> None:
-    if _state.updated is None:
+    if _update.group is None:
         raise RuntimeError("graph_task_update_end must follow graph_task_update_begin")
-    _state.updated[:] = [call for group in _end() for call in group]
-    _state.updated = None
+    group, _update.group = _update.group, None
+    with replays.progress:
+        group[:] = itertools.chain.from_iterable(_end().groups)
     _synchronize()
 
 
@@ -145,22 +141,14 @@ def _synchronize() -> None:
         torch.cuda.synchronize()
 
 
-class ExternalEvent:
-    """It holds a replay back until an update is done. Here an update is done when its call returns."""
-
-    def record(self, stream: Any = None) -> None:
-        pass
-
-    wait = reset = record
-
-
 MEMBERS = {
     "ExternalEvent": ExternalEvent,
     "NPUGraph": NPUGraph,
     "graph": graph,
+    "graph_pool_handle": graph_pool_handle,
     "graph_task_group_begin": graph_task_group_begin,
     "graph_task_group_end": graph_task_group_end,
     "graph_task_update_begin": graph_task_update_begin,
     "graph_task_update_end": graph_task_update_end,
-    "is_current_stream_capturing": lambda: _state.recording is not None,
+    "is_current_stream_capturing": lambda: state.recording is not None,
 }

@@ -18,6 +18,10 @@ def supported_devices(supported_devices: Sequence[str]) -> Callable[..., Any]:
     return unittest.skipUnless("Ascend910B" in supported_devices, reason)
 
 
+# The stand-in counts as the newest CANN too.
+HELPERS = {"get_npu_device": lambda: "npu:0", "SkipIfNotGteCANNVersion": lambda *version, **module: lambda test: test}
+
+
 def _as_tensor(x: Any, other: Any) -> Tensor:
     """On the host. Python's numbers and lists have no dtype of their own, so they take the other side's."""
     if isinstance(x, Tensor):
