@@ -26,7 +26,7 @@ from .driver import SWIZZLE_BYTES
 from .gpu import Gpu
 
 RELEASE = ".".join(triton.__version__.split(".")[:2])
-# Those that have run on a GPU, as Gluon kernels, rewritten PTX and `parameters` must before they are used.
+# Gluon kernels, rewritten PTX and `parameters` lean on what any release may change, so each is checked first.
 RELEASES = ("3.6", "3.7", "3.8", "3.9")
 _L2_HINTS = os.environ.get("NPU_PAGED_OPS_L2_HINTS") != "0"
 _HASHING = threading.Lock()
