@@ -211,9 +211,10 @@ def test_the_layout_is_not_blamed_for_another_fault():
         assert "kv_layout" not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    "overload", [name for name in WORKING if not re.search("workspace|ring|ro(pe|tary)|flash_attention$", name)]
-)
+READS_NO_CACHE = "workspace|matmul|ring|ro(pe|tary)|flash_attention(_unpad)?$"
+
+
+@pytest.mark.parametrize("overload", [name for name in WORKING if not re.search(READS_NO_CACHE, name)])
 def test_the_vendors_names_give_the_usual_cause(overload):
     arguments = sample(overload)
     caches = [name for name, x in tensors_of(arguments).items() if x.dim() == 4]
