@@ -33,7 +33,8 @@ def _join_rows(
         zero = gl.zeros([JOIN_ROWS, 1, 1], gl.float32, layout)
         acc, peak, total = gl.zeros([JOIN_ROWS, 1, WIDTH], gl.float32, layout), zero - math.inf, zero
         for base in range(0, count, DEPTH):
-            pieces, present = first + packed * count + base + depths, exists & (base + depths < count)
+            # Added in int64, the depths become offsets from one address. An address for each of them would spill.
+            pieces, present = (first + packed * count + base).to(gl.int64) + depths, exists & (depths < count - base)
             piece_peaks, piece_totals = read_sums(t, n, pieces, present, C)
             accs = read_accs(t, pieces, present, channels, C)
             new_peak = gl.maximum(peak, gl.max(piece_peaks, 1, keep_dims=True))
