@@ -71,7 +71,7 @@ class Backend:
     name: str
     device: str
     gate: str  # its name for SupportedDevices
-    lacks: tuple[torch.dtype, ...] = ()
+    lacks: tuple[torch.dtype | str, ...] = ()  # dtypes, and names of operators
 
     @property
     def slow(self):
@@ -101,8 +101,8 @@ BACKENDS = {
     backend.name: backend
     for backend in (
         Backend("reference", "cpu", "CPU"),
-        Backend("interpreter", "cpu", "CPU", lacks=(BF16, F8)),  # Triton's interpreter rounds to these wrongly
-        Backend("cuda", "cuda", "CUDA"),
+        Backend("interpreter", "cpu", "CPU", lacks=(BF16, F8, "sparse_mla")),  # it rounds to these dtypes wrongly
+        Backend("cuda", "cuda", "CUDA", lacks=("sparse_mla",)),
         Backend("ascend", "npu", "Ascend910B", lacks=(F8,)),
     )
 }

@@ -3,8 +3,8 @@
 import torch
 
 from tests import oracle
-from tests.backend import F16
-from tests.cases import LATENT, D, attention_case, ints, mla_case, randn, rope_tables
+from tests.backend import BACKENDS, F16
+from tests.cases import LATENT, D, attention_case, ints, mla_case, randn, rope_tables, sparse_case
 
 OPERATORS = [
     "paged_cache_load",
@@ -12,6 +12,7 @@ OPERATORS = [
     "paged_decode",
     "paged_prefill",
     "mla_decode",
+    "sparse_mla",
     "merge_attention",
     "rope",
     "rope_and_store",
@@ -20,8 +21,13 @@ WRITTEN = {
     "paged_cache_load": ["key", "value"],
     "paged_cache_store": ["key_cache", "value_cache"],
     "rope_and_store": ["query", "key_cache", "value_cache"],
-    **{operator: ["out"] for operator in ("paged_decode", "paged_prefill", "mla_decode", "rope")},
+    **{operator: ["out"] for operator in ("paged_decode", "paged_prefill", "mla_decode", "sparse_mla", "rope")},
 }
+
+
+def served_by(name):
+    """The operators that the backend of that name has."""
+    return [operator for operator in OPERATORS if operator not in BACKENDS[name].lacks]
 
 
 def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d=D):
@@ -65,9 +71,9 @@ def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d
             return paged(attention_case, d=d) | {"out": rows(batch, 4)}
         case "paged_prefill":
             return paged(attention_case, d=d, **ragged) | {"out": rows(4 * batch, 4)}
-        case "mla_decode":
-            latent = LATENT if d == D else d
-            return paged(mla_case, heads=4, latent=latent, **ragged) | {"out": randn(4 * batch, 4, latent, dtype=dtype)}
+        case "mla_decode" | "sparse_mla":
+            build, latent = mla_case if operator == "mla_decode" else sparse_case, LATENT if d == D else d
+            return paged(build, heads=4, latent=latent, **ragged) | {"out": randn(4 * batch, 4, latent, dtype=dtype)}
         case "merge_attention":
             outs = {"out_a": rows(batch, 4), "out_b": rows(batch, 4)}
             return outs | {"lse_a": torch.randn(batch, 4), "lse_b": torch.randn(batch, 4)}
@@ -85,6 +91,8 @@ def full_call(operator):
         case.update(value_block_table=case["block_table"].clone())
     if operator in ("paged_decode", "paged_prefill", "paged_cache_store", "rope_and_store"):
         case.update(k_scale=torch.ones(2), v_scale=torch.ones(2))
+    if operator == "sparse_mla":
+        case.update(sinks=torch.zeros(4))
     if operator == "paged_cache_load":
         case.update(seq_starts=ints([0, 0, 0]))
     return case

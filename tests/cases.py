@@ -72,7 +72,19 @@ def mla_case(context_lens, query_lens=None, *, latent=LATENT, rope=ROPE, **setti
     return {"scale": (latent + rope) ** -0.5} | case
 
 
+def sparse_case(context_lens, query_lens=None, *, top_k=24, rope=ROPE, **settings):
+    """Arguments, by name, of `sparse_mla`. The lists are unsorted, and have repeats and entries beside the context."""
+    case = mla_case(context_lens, query_lens, rope=rope, **settings)
+    lengths = ints(context_lens).repeat_interleave(1 if query_lens is None else ints(query_lens))
+    lengths = torch.cat([lengths, ints([9] * settings.get("padding", 0))])[:, None]
+    indices = (torch.rand(len(lengths), top_k) * 1.25 - 0.125) * (lengths + 1)
+    case["indices"] = indices.floor().to(case["block_table"].dtype)
+    return case if rope else case | {"q_rope": None, "rope_cache": None}
+
+
 def operator_of(case):
+    if "indices" in case:
+        return "sparse_mla"
     return "mla_decode" if "q_nope" in case else "paged_prefill" if "cu_seqlens_q" in case else "paged_decode"
 
 

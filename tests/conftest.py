@@ -1,6 +1,7 @@
 """One suite for every backend. A test that takes `backend` runs on each; `-m NAME` selects one.
 
-A test is not generated for a backend that lacks a dtype among its parameters, or that `only` or `never` rules out.
+A test is not generated for a backend that lacks a dtype or an operator among its parameters, or that `only` or `never`
+rules out.
 """
 
 import importlib.util
@@ -55,7 +56,7 @@ def _applies(item):
     return (
         all(name in mark.args for mark in item.iter_markers("only"))
         and not any(name in mark.args for mark in item.iter_markers("never"))
-        and not any(isinstance(x, torch.dtype) and x in BACKENDS[name].lacks for x in params.values())
+        and not any(isinstance(x, (torch.dtype, str)) and x in BACKENDS[name].lacks for x in params.values())
     )
 
 

@@ -97,6 +97,40 @@ def mla_decode(q_nope, q_rope, latent_cache, rope_cache, block_table, context_le
     return paged_prefill(query, key_cache, latent_cache, block_table, context_lens, offsets, **options)
 
 
+def sparse_mla(
+    q_nope,
+    q_rope,
+    latent_cache,
+    rope_cache,
+    block_table,
+    context_lens,
+    indices,
+    *,
+    scale,
+    cu_seqlens_q=None,
+    sinks=None,
+):
+    (tokens, heads, _), page = q_nope.shape, latent_cache.shape[1]
+    offsets = range(tokens + 1) if cu_seqlens_q is None else cu_seqlens_q.tolist()
+    sink = torch.full((heads,), -math.inf, device=q_nope.device).double() if sinks is None else sinks.double()
+    out, mass = torch.zeros(2, *q_nope.shape, dtype=torch.float64, device=q_nope.device)
+    lse = sink.repeat(tokens, 1)
+    for b, (length, table_row) in enumerate(zip(context_lens.tolist(), block_table.tolist(), strict=True)):
+        for t in range(offsets[b], offsets[b + 1]):
+            keys = [j for j in indices[t].tolist() if 0 <= j <= length - (offsets[b + 1] - t)]
+            if not keys:
+                continue
+            at = [table_row[j // page] for j in keys], [j % page for j in keys], 0
+            latents = latent_cache[at].double()
+            s = q_nope[t].double() @ latents.T
+            if q_rope is not None:
+                s = s + q_rope[t].double() @ rope_cache[at].double().T
+            lse[t] = torch.logaddexp((scale * s).logsumexp(-1), sink)
+            weights = torch.exp(scale * s - lse[t, :, None])
+            out[t], mass[t] = weights @ latents, weights @ latents.abs()
+    return Attention(out, lse, mass)
+
+
 def merge_attention(out_a, lse_a, out_b, lse_b):
     lse = torch.logaddexp(lse_a.double(), lse_b.double())
     a, b = (

@@ -13,7 +13,7 @@ from tests.backend import never
 from tests.calls import OPERATORS, assert_right, assert_unchanged, snapshot, tensors_of, valid_call
 from tests.cases import D, Guarded, attend, attention_case, expected_of, ints, nans
 
-ATTENTION = ["paged_decode", "paged_prefill", "mla_decode"]
+ATTENTION = ["paged_decode", "paged_prefill", "mla_decode", "sparse_mla"]
 READERS = [*ATTENTION, "paged_cache_load"]
 WRITERS = ["paged_cache_store", "rope_and_store"]
 ROTATORS = ["rope", "rope_and_store"]
@@ -47,6 +47,8 @@ def assert_refused(backend, operator, case, error, name):
 def test_checks_raise_before_writing(checking, operator, name, where, value, error):
     case = valid_call(operator)
     case[name][where] = value
+    if operator == "sparse_mla":
+        case["indices"][0, 0] = 32  # so that the page at fault is used
     assert_refused(checking, operator, case, error, name)
 
 

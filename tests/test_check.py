@@ -6,7 +6,7 @@ import pytest
 
 from tests.atb.common import python
 from tests.backend import never, only
-from tests.calls import OPERATORS
+from tests.calls import OPERATORS, served_by
 
 PACKAGES = {"cpu": "reference", "cuda": "cuda", "npu": "ascend"}
 FUNCTIONS = {  # a backend's function: a tensor that it writes, and the public operators that it serves
@@ -14,6 +14,7 @@ FUNCTIONS = {  # a backend's function: a tensor that it writes, and the public o
     "paged_cache_store": ("value_cache", ["paged_cache_store"]),
     "paged_attention": ("out", ["paged_decode", "paged_prefill"]),
     "mla_decode": ("lse", ["mla_decode"]),
+    "sparse_mla": ("out", ["sparse_mla"]),
     "merge_attention": ("out", ["merge_attention"]),
     "rope": ("out", ["rope"]),
     "rope_and_store": ("key", ["rope_and_store"]),  # an input, which it must leave alone
@@ -53,7 +54,7 @@ def operators_with(verdict, report):
 def test_every_operator_passes(backend, check):
     status, report = check(first_device(backend))
     assert status == 0, report
-    assert operators_with("ok", report) == set(OPERATORS)
+    assert operators_with("ok", report) == set(served_by(backend.name))
     assert f"All passed on {first_device(backend)}\n" in report
 
 
@@ -90,7 +91,7 @@ def test_it_goes_on_after_an_exception(backend, check, plant):
     assert status == 1
     assert "RuntimeError: planted" in report
     assert f"FAILED: paged_decode on {device}, paged_prefill on {device}\n" in report
-    assert operators_with("ok", report) == set(OPERATORS) - {"paged_decode", "paged_prefill"}
+    assert operators_with("ok", report) == set(served_by(backend.name)) - {"paged_decode", "paged_prefill"}
 
 
 @only("ascend")

@@ -192,7 +192,7 @@ def test_a_float8_cache_held_as_bytes(operator):
 def test_caches_in_the_other_layout(operator):
     case = valid_call(operator)
     assert_refused(operator, with_caches(case, as_hnd), ValueError, "kv_layout", ".transpose(1, 2)")
-    if operator != "mla_decode":
+    if "mla" not in operator:
         assert_refused(operator, case | {"kv_layout": "HND"}, ValueError, "kv_layout='NHD'")
 
 

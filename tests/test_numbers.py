@@ -20,6 +20,7 @@ NUMBERS = {  # all exact in bfloat16
     "paged_decode": {"scale": 0.25},
     "paged_prefill": {"scale": 0.25, "softcap": 3.0, "window": 5, "k_scale": 0.5, "v_scale": 2},
     "mla_decode": {"scale": 0.125},
+    "sparse_mla": {"scale": 0.125},
     "paged_cache_store": {"k_scale": 0.5, "v_scale": 4},
     "rope_and_store": {"k_scale": 0.5, "v_scale": 4},
 }

@@ -11,7 +11,7 @@ import npu_paged_ops
 from npu_paged_ops.ops._operator import forget_signatures
 from tests import oracle
 from tests.backend import F16, Mirror, only
-from tests.calls import OPERATORS, WRITTEN, assert_right, snapshot, tensors_of, valid_call
+from tests.calls import OPERATORS, WRITTEN, assert_right, served_by, snapshot, tensors_of, valid_call
 from tests.cases import ints
 
 
@@ -85,7 +85,7 @@ def test_threads_share_no_scratch(backend):
 
 def busy_calls():
     """A call of every operator, on the GPU. The contexts are long and few, so that attention uses its scratch."""
-    cases = {operator: valid_call(operator, [4003, 7, 1102], width=256, blocks=330) for operator in OPERATORS}
+    cases = {operator: valid_call(operator, [4003, 7, 1102], width=256, blocks=330) for operator in served_by("cuda")}
     cases["rope_and_store"]["unrotated"] = cases["rope_and_store"]["query"].clone()
     return Mirror("cuda")(cases)
 

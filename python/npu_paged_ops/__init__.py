@@ -7,6 +7,7 @@ from npu_paged_ops.ops.cache import paged_cache_load, paged_cache_store
 from npu_paged_ops.ops.merge import merge_attention
 from npu_paged_ops.ops.mla import mla_decode
 from npu_paged_ops.ops.rope import rope, rope_and_store
+from npu_paged_ops.ops.sparse_mla import sparse_mla
 
 __version__ = "0.1.0"
 
@@ -19,5 +20,6 @@ __all__ = [
     "paged_prefill",
     "rope",
     "rope_and_store",
+    "sparse_mla",
     "use_backend",
 ]

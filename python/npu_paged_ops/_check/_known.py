@@ -68,6 +68,11 @@ def _attention() -> list[Case]:
             q_nope=_rows(log(2) / 8), q_rope=_rows(1), latent_cache=latent_cache, rope_cache=rope_cache,
             block_table=table, context_lens=lengths, **options,
         ),
+        case(  # the same weights: 12, 1 and 12
+            ops.sparse_mla, "a repeated entry, and two that are skipped", [48 / 25], [log(25)],
+            q_nope=_rows(log(2) / 8), q_rope=_rows(1), latent_cache=latent_cache, rope_cache=rope_cache,
+            block_table=table, context_lens=lengths, indices=torch.tensor([[2, -1, 0, 3, 2]]), **options,
+        ),
         case(
             ops.merge_attention, "weights of 1 and 3, and two empty parts", [4, 0], [log(4), -inf],
             out_a=_rows(1, nan), lse_a=torch.tensor([[0], [-inf]]),

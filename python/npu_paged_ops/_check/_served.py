@@ -25,7 +25,7 @@ def ascend_cases() -> list[Case]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         prefill = _call(torch.float32, [333, 600], [70, 1])
-        return [Case(ops.paged_prefill, "float32, contexts of up to 600", prefill), _mla(128)]
+        return [Case(ops.paged_prefill, "float32, contexts of up to 600", prefill), _mla(128), _sparse_mla()]
 
 
 def _uniform(dtype: torch.dtype, *shape: int, limit: float = 1) -> Tensor:
@@ -80,6 +80,13 @@ def _mla(heads: int) -> Case:
     call |= {name: _uniform(_BF16, len(lengths), heads, d, limit=8) for name, d in (("q_nope", 512), ("q_rope", 64))}
     call |= {"scale": 576**-0.5, "return_lse": True}
     return Case(ops.mla_decode, f"bfloat16, {heads} heads of 512 + 64, contexts of up to 1500", call)
+
+
+def _sparse_mla() -> Case:
+    call = _mla(64).arguments
+    indices = (torch.rand(3, 300) * 1.25 - 0.125) * call["context_lens"][:, None]  # a fifth lie outside the context
+    call |= {"indices": indices.floor().int(), "sinks": _uniform(torch.float32, 64, limit=4)}
+    return Case(ops.sparse_mla, "bfloat16, 64 heads of 512 + 64, lists of 300, sinks", call)
 
 
 def _merge() -> Case:

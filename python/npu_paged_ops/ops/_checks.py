@@ -154,6 +154,12 @@ def scale(name: str, tensor: Tensor | None, number: float | None, kv_heads: int)
         )
 
 
+def per_head(name: str, x: Tensor | None, query_name: str, query: Tensor) -> None:
+    if x is not None:
+        dtype(name, x, PER_HEAD_DTYPES)
+        shape(name, x, (query.shape[1],), f"the heads of {query_name}")
+
+
 def sequences(
     query_name: str, query: Tensor, block_table: Tensor, context_lens: Tensor, cu_seqlens_q: Tensor | None
 ) -> None:

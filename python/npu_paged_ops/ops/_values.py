@@ -32,11 +32,16 @@ def capacity(name: str, stops: Tensor, table_name: str, table: Tensor, page: int
 
 def pages(name: str, table: Tensor, starts: Tensor, stops: Tensor, cache: Tensor) -> None:
     """Only the entries that hold tokens starts[b]..stops[b]-1 are used. The others may hold anything."""
-    blocks, page = cache.shape[:2]
+    page = cache.shape[1]
     longest = int(stops.max()) if len(stops) else 0
-    ids = on_host(table[:, : -(-longest // page)])
-    first_token = torch.arange(ids.shape[1], device="cpu") * page
+    first_token = torch.arange(min(table.shape[1], -(-longest // page)), device="cpu") * page
     used = (first_token < stops[:, None]) & (first_token + page > starts[:, None]) & (starts < stops)[:, None]
+    block_ids(name, table, used, cache)
+
+
+def block_ids(name: str, table: Tensor, used: Tensor, cache: Tensor) -> None:
+    """`used` marks entries among the table's first columns."""
+    ids, blocks = on_host(table[:, : used.shape[1]]), len(cache)
     _refuse(name, ids, used & ((ids < 0) | (ids >= blocks)), f"one of the cache's {blocks} block ids", IndexError)
 
 

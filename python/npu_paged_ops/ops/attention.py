@@ -204,10 +204,8 @@ def _check_options(call: AttentionProblem) -> None:
         raise ValueError(f"softcap must be positive, or None for no cap, got {call.softcap}")
     if call.window is not None and surely(call.window < 1):
         raise ValueError(f"window must be at least 1, or None for no window, got {call.window}")
-    for name, per_head in (("sinks", call.sinks), ("alibi_slopes", call.alibi_slopes)):
-        if per_head is not None:
-            _checks.dtype(name, per_head, _checks.PER_HEAD_DTYPES)
-            _checks.shape(name, per_head, (heads,), "the heads of query")
+    _checks.per_head("sinks", call.sinks, "query", call.query)
+    _checks.per_head("alibi_slopes", call.alibi_slopes, "query", call.query)
     if call.bias is not None:
         _checks.same_dtype("bias", call.bias, "query", call.query, also=torch.float32)
         _checks.data("bias", call.bias, "T, H or 1, keys")

@@ -67,22 +67,19 @@ class MlaCall(NamedTuple):
         return AttentionProblem(query=query, key_cache=latent, value_cache=latent, **fields)
 
 
-def _check(call: MlaCall) -> None:
+def check_latent_attention(call: Any) -> None:
+    """Of an `MlaCall`, or of a `SparseMlaCall`, which may have no rope part."""
     q_nope = call.q_nope
     _checks.dtype("q_nope", q_nope, _checks.DATA_DTYPES)
     _checks.not_bytes(_checks.NOT_FOR_MLA, latent_cache=call.latent_cache, rope_cache=call.rope_cache)
-    for name in ("q_rope", "latent_cache", "rope_cache"):
-        _checks.same_dtype(name, getattr(call, name), "q_nope", q_nope)
+    _checks.same_dtype("latent_cache", call.latent_cache, "q_nope", q_nope)
     _checks.data("q_nope", q_nope, "T, H, R")
-    _checks.data("q_rope", call.q_rope, "T, H, E")
-    blocks, page, kv_heads, latent = _checks.cache("latent_cache", call.latent_cache, "NHD")
-    rope = _checks.cache("rope_cache", call.rope_cache, "NHD")[3]
+    _, page, kv_heads, latent = _checks.cache("latent_cache", call.latent_cache, "NHD")
     if surely(kv_heads != 1):
         hint = _checks.NO_KV_LAYOUT if surely(page == 1) else ""
         raise ValueError(f"latent_cache must have shape [N, P, 1, R], got {list(call.latent_cache.shape)}{hint}")
-    _checks.shape("rope_cache", call.rope_cache, (blocks, page, 1, rope), "latent_cache")
     _checks.same_size("head size", "q_nope", q_nope.shape[2], "latent_cache", latent)
-    _checks.shape("q_rope", call.q_rope, (*q_nope.shape[:2], rope), "q_nope and rope_cache")
+    rope = 0 if call.rope_cache is None else _check_rope_part(call)
     if surely(latent + rope > _checks.MAX_HEAD_SIZE):
         raise ValueError(
             f"latent_cache and rope_cache must have at most {_checks.MAX_HEAD_SIZE} channels together, "
@@ -91,6 +88,17 @@ def _check(call: MlaCall) -> None:
     _checks.sequences("q_nope", q_nope, call.block_table, call.context_lens, call.cu_seqlens_q)
     _checks.finite("scale", call.scale)
     _checks.attention_outputs(call.out, call.lse, "q_nope", q_nope, "latent_cache", latent)
+
+
+def _check_rope_part(call: Any) -> int:
+    """Returns E."""
+    _checks.same_dtype("q_rope", call.q_rope, "q_nope", call.q_nope)
+    _checks.same_dtype("rope_cache", call.rope_cache, "q_nope", call.q_nope)
+    _checks.data("q_rope", call.q_rope, "T, H, E")
+    rope = _checks.cache("rope_cache", call.rope_cache, "NHD")[3]
+    _checks.shape("rope_cache", call.rope_cache, (*call.latent_cache.shape[:3], rope), "latent_cache")
+    _checks.shape("q_rope", call.q_rope, (*call.q_nope.shape[:2], rope), "q_nope and rope_cache")
+    return rope
 
 
 def _axes(call: MlaCall) -> Axes:
@@ -104,7 +112,7 @@ _OPERATOR = Operator(
     "Tensor context_lens, Tensor? cu_seqlens_q, Tensor(a!) out, Tensor(b!)? lse, float scale, bool batch_invariant) "
     "-> ()",
     MlaCall,
-    _check,
+    check_latent_attention,
     lambda call: check_values(call.problem),
     _axes,
 ).overload

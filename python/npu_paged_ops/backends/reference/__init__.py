@@ -4,7 +4,7 @@ import torch
 
 from npu_paged_ops.ops._backend import Backend, Kernel, eagerly
 
-from . import attention, cache, merge, rope
+from . import attention, cache, merge, rope, sparse_mla
 
 _SCALES, _STYLES = "float8 k_scale k_scale_number v_scale v_scale_number", "style=neox style=gptj"
 
@@ -19,6 +19,7 @@ BACKEND = Backend(
             "causal window",
         ),
         "mla_decode": Kernel(attention.mla_decode, "cu_seqlens_q lse batch_invariant scale"),
+        "sparse_mla": Kernel(sparse_mla.sparse_mla, "q_rope rope_cache cu_seqlens_q sinks lse scale"),
         "merge_attention": Kernel(merge.merge_attention),
         "rope": Kernel(rope.rope, _STYLES),
         "rope_and_store": Kernel(rope.rope_and_store, f"{_SCALES} {_STYLES} value value_cache"),

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from npu_paged_ops.ops.attention import AttentionProblem
 from npu_paged_ops.ops.mla import MlaCall
+from npu_paged_ops.ops.sparse_mla import SparseMlaCall
 
-_CHUNK = 1 << 20  # elements of keys, or of scores, in hand at once: about what a processor's cache holds
+CHUNK = 1 << 20  # elements of keys, or of scores, in hand at once: about what a processor's cache holds
 _MIN_ROWS = 256  # fewer rows than this make a slow matrix product
 _MOST_TERMS = 4096  # keys in one product: a longer running sum in float32 would drop small weights after a large one
 
@@ -54,8 +55,8 @@ def paged_attention(call: AttentionProblem) -> None:
         return
     lengths = call.context_lens.tolist()
     offsets = list(range(tokens + 1)) if call.cu_seqlens_q is None else call.cu_seqlens_q.tolist()
-    dtype = _working_dtype(call.query.device)
-    _write_empty(call, slice(offsets[-1], tokens))
+    dtype = working_dtype(call.query.device)
+    write_empty(call, slice(offsets[-1], tokens))
 
     with torch.autocast(call.query.device.type, enabled=False):
         for seq, (first_row, stop_row) in enumerate(itertools.pairwise(offsets)):
@@ -63,13 +64,13 @@ def paged_attention(call: AttentionProblem) -> None:
             keys_of = functools.partial(_keys_of, call, shift, length)
             blind = bisect.bisect(range(stop_row), 0, first_row, key=lambda row: keys_of(row).stop)
             if blind > first_row:
-                _write_empty(call, slice(first_row, blind))
+                write_empty(call, slice(first_row, blind))
             if blind == stop_row:
                 continue
 
             oldest = keys_of(blind).start
-            head_step = min(max(_CHUNK // ((length - oldest) * max(d, stop_row - blind)), 1), kv_heads)
-            row_step = max(max(_CHUNK // (head_step * (length - oldest)), _MIN_ROWS) * kv_heads // heads, 1)
+            head_step = min(max(CHUNK // ((length - oldest) * max(d, stop_row - blind)), 1), kv_heads)
+            row_step = max(max(CHUNK // (head_step * (length - oldest)), _MIN_ROWS) * kv_heads // heads, 1)
             for head in range(0, kv_heads, head_step):
                 band = slice(head, min(head + head_step, kv_heads))
                 keys, values = (x.transpose(0, 1).to(dtype) for x in _read(call, seq, oldest, length, band))
@@ -80,7 +81,7 @@ def paged_attention(call: AttentionProblem) -> None:
                     _attend_chunk(call, _Chunk(rows, seen, shift, length), band, keys[:, held], values[:, held])
 
 
-def _working_dtype(device: torch.device) -> torch.dtype:
+def working_dtype(device: torch.device) -> torch.dtype:
     """float32, unless a process-wide setting lets float32 products round to TF32 or bfloat16."""
     library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return torch.float32 if library.matmul.fp32_precision in ("none", "ieee") else torch.float64
@@ -91,7 +92,7 @@ def _keys_of(call: AttentionProblem, shift: int, length: int, row: int) -> slice
     return slice(max(lo, 0), min(hi, length))
 
 
-def _write_empty(call: AttentionProblem, rows: slice) -> None:
+def write_empty(call: AttentionProblem | SparseMlaCall, rows: slice) -> None:
     call.out[rows] = 0
     if call.lse is not None:
         call.lse[rows] = -math.inf if call.sinks is None else call.sinks
@@ -111,8 +112,7 @@ def _attend_chunk(call: AttentionProblem, chunk: _Chunk, band: slice, k: Tensor,
 
     needs_lse = call.lse is not None or call.sinks is not None or call.bias is not None
     weights = torch.softmax(scores, -1, out=None if needs_lse else scores)  # a second buffer would not stay in cache
-    parts = zip(weights.view(*grouped.shape[:2], -1).split(_MOST_TERMS, -1), v.split(_MOST_TERMS, 1), strict=True)
-    out = functools.reduce(Tensor.add_, (w @ x for w, x in parts)).mul_(call.value_factor)
+    out = weighted_sum(weights.view(*grouped.shape[:2], -1), v).mul_(call.value_factor)
     if call.v_scale is not None:
         out *= _per_kv_head(call.v_scale, band)
     out = out.view(*q.shape[:2], -1)
@@ -128,6 +128,12 @@ def _attend_chunk(call: AttentionProblem, chunk: _Chunk, band: slice, k: Tensor,
         if call.lse is not None:
             call.lse[rows, heads] = lse[..., 0].T
     call.out[rows, heads] = out.transpose(0, 1)
+
+
+def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
+    """Of [batch, rows, keys] and [batch, keys, Dv]."""
+    parts = zip(weights.split(_MOST_TERMS, -1), values.split(_MOST_TERMS, 1), strict=True)
+    return functools.reduce(Tensor.add_, (w @ x for w, x in parts))
 
 
 def _per_kv_head(scale: Tensor, band: slice) -> Tensor:
