@@ -1,6 +1,7 @@
 """The problems as calls of the vendor's kernels on an NPU: its `atb` operators, and its fused `npu_*` ones."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 import npu_paged_ops
 from benchmarks import atb_calls, problems
 from benchmarks.problems import Call, Inputs
-from benchmarks.rows import Row
+from benchmarks.rows import ROWS, Row
 from npu_paged_ops._adapters import _register
 
 MERGE = Row("j1", "two parts of 8192 tokens", "merge", (8192,))
+SPARSE = replace(ROWS["m2"], name="sparse", work="64 x 2048 of 8192, 128 heads", lengths=(8192,) * 64, pages=(128,))
 _MASK_SIDE = 2048  # of the fused attention's compressed causal mask
 
 
@@ -32,8 +34,27 @@ class Merge(problems.Problem):
         return npu_paged_ops.merge_attention(x.outs[0], x.lses[0], x.outs[1], x.lses[1])[0]
 
 
+class Sparse(problems.Attention):
+    """Each query lists a quarter of its keys, in no order. Its sequences are equally long."""
+
+    def __init__(self, row: Row, page: int, device: str) -> None:
+        super().__init__(row, page, device)
+        listed = row.lengths[0] // 4
+        self.indices = torch.stack([torch.randperm(length)[:listed] for length in row.lengths]).int().to(device)
+        self.bytes_read //= 4
+
+    def expected(self, x: Inputs) -> tuple[Tensor, ...]:
+        slots = self.slots.view(len(self.indices), -1).gather(1, self.indices.long())
+        keys = x.k_cache.flatten(0, 2)[slots].float()
+        return ((x.q.float() @ keys.mT * self.scale).softmax(2) @ keys[..., : self.row.dv],)
+
+    def ours(self, x: Inputs) -> Any:
+        cache = (x.v_cache, x.rope_cache, self.table, self.lengths)
+        return npu_paged_ops.sparse_mla(x.q_nope, x.q_rope, *cache, self.indices, out=x.out, **self.options)
+
+
 def problem(row: Row, page: int) -> problems.Problem:
-    return Merge(row, page, "npu") if row.kind == "merge" else problems.build(row, page, "npu")
+    return {MERGE.name: Merge, SPARSE.name: Sparse}.get(row.name, problems.build)(row, page, "npu")
 
 
 def atb(p: Any) -> Call | None:
@@ -47,11 +68,13 @@ def atb(p: Any) -> Call | None:
             return query
 
         return both
-    return None if p.row.kind == "merge" else atb_calls.build(p, for_vendor=True)
+    return None if isinstance(p, Merge | Sparse) else atb_calls.build(p, for_vendor=True)
 
 
 def fused(p: Any) -> Call | None:
     """The same."""
+    if isinstance(p, Sparse):
+        return _sparse(p)
     builder = {"decode": _attention, "prefill": _attention, "mla": _mla, "merge": _merge}.get(p.row.kind)
     return builder and builder(p)
 
@@ -84,6 +107,19 @@ def _mla(p: Any) -> Call:
         q_nope, q_rope, latent, rope = atb_calls._dense(x, "q_nope", "q_rope", "v_cache", "rope_cache")
         latent, rope = latent.flatten(2), rope.flatten(2)
         return operator(q_nope[:, None], latent, latent, query_rope=q_rope[:, None], key_rope=rope, **fixed)[0]
+
+    return call
+
+
+def _sparse(p: Sparse) -> Call:
+    operator = _operator("npu_sparse_flash_attention")
+    fixed = {"layout_query": "TND", "layout_kv": "PA_BSND", "attention_mode": 2, "block_table": p.table}
+    fixed |= {"actual_seq_lengths_query": p.cu_seqlens_q[1:].clone(), "actual_seq_lengths_kv": p.lengths}
+
+    def call(x: Inputs) -> Any:
+        q_nope, q_rope, latent, rope = atb_calls._dense(x, "q_nope", "q_rope", "v_cache", "rope_cache")
+        lists = p.indices[:, None]
+        return operator(q_nope, latent, latent, lists, p.scale, query_rope=q_rope, key_rope=rope, **fixed)[0]
 
     return call
 

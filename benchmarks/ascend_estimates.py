@@ -14,11 +14,12 @@ from unittest import mock
 import torch
 
 import npu_paged_ops
-from benchmarks import problems
+from benchmarks import ascend_calls
 from benchmarks.ascend_counts import SCALED
 from benchmarks.rows import ROWS
 
 CASES = {name: ROWS[name] for name in ("d3", "m1", "m2")} | {
+    "sparse": ascend_calls.SPARSE,
     "short": replace(ROWS["d4"], work="256 x 128", lengths=(128,) * 256),
     "prompt": replace(ROWS["p1"], work="1 x 4096", lengths=(4096,), query_lens=(4096,)),
     "gptj": replace(SCALED["r1"], work="2048 tokens x 40 heads, gptj"),
@@ -28,7 +29,7 @@ CASES |= {f"{name}-small": row for name, row in SCALED.items()}
 
 def estimate(name: str, page: int, trace: Path | None = None) -> Any:
     """The kernels run dry, so the data need no values."""
-    problem: Any = problems.build(CASES[name], page, "npu")
+    problem: Any = ascend_calls.problem(CASES[name], page)
     with mock.patch.object(problem, "random", lambda *shape: torch.empty(shape, dtype=problem.row.dtype, device="npu")):
         x = problem.inputs()
     call = functools.partial(problem.ours, x)

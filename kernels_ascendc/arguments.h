@@ -163,6 +163,7 @@ struct NpoAttentionArgs {
     NpoTensor valueTable;
     NpoTensor lengths;
     NpoTensor queryStarts;
+    NpoTensor lists;  // [T, listSize], the keys of sparse MLA
     NpoTensor sinks;
     NpoTensor slopes;
     NpoTensor bias;
@@ -188,4 +189,6 @@ struct NpoAttentionArgs {
     float scoreFactor;
     float valueFactor;
     float softcap;  // 0 for none
+    uint32_t listSize;
+    uint32_t reserved;
 };

@@ -10,5 +10,5 @@ using PlainSoftmax = VectorStages<T, NoOptions>;
 
 extern "C" __global__ __aicore__ void npo_attention(NpoAttentionArgs args) {
     KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-    npo::Attend<npo::PlainSoftmax>(args);
+    npo::Attend<npo::PagedCube, npo::PlainSoftmax>(args);
 }

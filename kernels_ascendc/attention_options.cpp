@@ -11,5 +11,5 @@ using SoftmaxWithOptions = VectorStages<T, ScoreOptions<T>>;
 
 extern "C" __global__ __aicore__ void npo_attention_options(NpoAttentionArgs args) {
     KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-    npo::Attend<npo::SoftmaxWithOptions>(args);
+    npo::Attend<npo::PagedCube, npo::SoftmaxWithOptions>(args);
 }

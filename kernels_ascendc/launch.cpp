@@ -4,6 +4,7 @@
 #include "aclrtlaunch_npo_attention.h"
 #include "aclrtlaunch_npo_attention_combine.h"
 #include "aclrtlaunch_npo_attention_options.h"
+#include "aclrtlaunch_npo_attention_sparse.h"
 #include "aclrtlaunch_npo_cache_load.h"
 #include "aclrtlaunch_npo_cache_store.h"
 #include "aclrtlaunch_npo_merge.h"
@@ -35,12 +36,19 @@ int LaunchProbes(void* stream, NpoProbeArgs args) {
 }
 
 int LaunchAttention(void* stream, NpoAttentionArgs args, bool scoreOptions) {
-    const int status = scoreOptions ? ACLRT_LAUNCH_KERNEL(npo_attention_options)(args.tiling.cores, stream, &args)
-                                    : ACLRT_LAUNCH_KERNEL(npo_attention)(args.tiling.cores, stream, &args);
+    const uint32_t cores = args.tiling.cores;
+    int status = 0;
+    if (args.lists.dtype != kAbsent) {
+        status = ACLRT_LAUNCH_KERNEL(npo_attention_sparse)(cores, stream, &args);
+    } else if (scoreOptions) {
+        status = ACLRT_LAUNCH_KERNEL(npo_attention_options)(cores, stream, &args);
+    } else {
+        status = ACLRT_LAUNCH_KERNEL(npo_attention)(cores, stream, &args);
+    }
     if (status != 0 || !args.tiling.splitKv) {
         return status;
     }
-    return ACLRT_LAUNCH_KERNEL(npo_attention_combine)(2 * args.tiling.cores, stream, &args);
+    return ACLRT_LAUNCH_KERNEL(npo_attention_combine)(2 * cores, stream, &args);
 }
 
 }  // namespace npo

@@ -19,6 +19,7 @@ ascendc_library(npu_paged_ops_kernels SHARED
     ${KERNELS}/attention.cpp
     ${KERNELS}/attention_combine.cpp
     ${KERNELS}/attention_options.cpp
+    ${KERNELS}/attention_sparse.cpp
     ${KERNELS}/cache_load.cpp
     ${KERNELS}/cache_store.cpp
     ${KERNELS}/merge.cpp

@@ -1,4 +1,4 @@
-// Decode, prefill and MLA, which share a kernel.
+// Decode, prefill and both kinds of MLA, which share a kernel.
 #include <ATen/ops/empty.h>
 
 #include "device.h"
@@ -6,7 +6,7 @@
 namespace npo {
 namespace {
 
-// What the three have in common.
+// What they all have in common.
 NpoAttentionArgs Arguments(const at::Tensor& query, const at::Tensor& keyCache, const at::Tensor& table,
                            const at::Tensor& lengths, const MaybeTensor& queryStarts, const at::Tensor& out,
                            const MaybeTensor& lse) {
@@ -41,8 +41,9 @@ void Enqueue(const char* name, NpoAttentionArgs args, const at::Tensor& out, boo
     shape.keySize = args.keySize;
     shape.ropeSize = args.ropeSize;
     shape.valueSize = args.valueSize;
-    shape.capacity = args.capacity;
-    shape.oneQueryEach = args.queryStarts.dtype == kAbsent;
+    const bool listed = args.lists.dtype != kAbsent;  // then no two queries share their keys
+    shape.capacity = listed ? args.listSize : args.capacity;
+    shape.oneQueryEach = listed || args.queryStarts.dtype == kAbsent;
     shape.scoreOptions = args.softcap > 0 || args.slopes.dtype != kAbsent || args.bias.dtype != kAbsent;
     shape.batchInvariant = batchInvariant;
     shape.kvHeadsAlike = args.keyCache.stride[2] == args.keySize && args.valueCache.stride[2] == args.valueSize &&
@@ -85,10 +86,10 @@ void PagedAttention(const at::Tensor& query, const at::Tensor& keyCache, const a
     Enqueue("npo_attention", args, out, batchInvariant);
 }
 
-void MlaDecode(const at::Tensor& queryLatent, const at::Tensor& queryRope, const at::Tensor& latentCache,
-               const at::Tensor& ropeCache, const at::Tensor& table, const at::Tensor& lengths,
-               const MaybeTensor& queryStarts, const at::Tensor& out, const MaybeTensor& lse, double scale,
-               bool batchInvariant) {
+NpoAttentionArgs MlaArguments(const at::Tensor& queryLatent, const MaybeTensor& queryRope,
+                              const at::Tensor& latentCache, const MaybeTensor& ropeCache, const at::Tensor& table,
+                              const at::Tensor& lengths, const MaybeTensor& queryStarts, const at::Tensor& out,
+                              const MaybeTensor& lse, double scale) {
     NpoAttentionArgs args = Arguments(queryLatent, latentCache, table, lengths, queryStarts, out, lse);
     args.query = Describe("q_nope", queryLatent);
     args.queryRope = Describe("q_rope", queryRope);
@@ -96,11 +97,34 @@ void MlaDecode(const at::Tensor& queryLatent, const at::Tensor& queryRope, const
     args.valueTable = args.keyTable;
     args.valueBlocks = args.keyBlocks;
     args.ropeCache = Describe("rope_cache", ropeCache);
-    args.ropeSize = ropeCache.size(3);
-    args.causal = true;
+    args.ropeSize = ropeCache ? ropeCache->size(3) : 0;
     args.scoreFactor = scale;
     args.valueFactor = 1.0f;
+    return args;
+}
+
+void MlaDecode(const at::Tensor& queryLatent, const at::Tensor& queryRope, const at::Tensor& latentCache,
+               const at::Tensor& ropeCache, const at::Tensor& table, const at::Tensor& lengths,
+               const MaybeTensor& queryStarts, const at::Tensor& out, const MaybeTensor& lse, double scale,
+               bool batchInvariant) {
+    NpoAttentionArgs args =
+        MlaArguments(queryLatent, queryRope, latentCache, ropeCache, table, lengths, queryStarts, out, lse, scale);
+    args.causal = true;
     Enqueue("npo_mla_decode", args, out, batchInvariant);
+}
+
+// It is not `causal`, since the keys past a query never enter a step.
+void SparseMla(const at::Tensor& queryLatent, const MaybeTensor& queryRope, const at::Tensor& latentCache,
+               const MaybeTensor& ropeCache, const at::Tensor& table, const at::Tensor& lengths,
+               const at::Tensor& lists, const MaybeTensor& queryStarts, const MaybeTensor& sinks, const at::Tensor& out,
+               const MaybeTensor& lse, double scale) {
+    NpoAttentionArgs args =
+        MlaArguments(queryLatent, queryRope, latentCache, ropeCache, table, lengths, queryStarts, out, lse, scale);
+    Count("the token count of latent_cache", latentCache.size(0) * latentCache.size(1));
+    args.lists = Describe("indices", lists);
+    args.listSize = Count("the width of indices", lists.size(1));
+    args.sinks = Describe("sinks", sinks);
+    Enqueue("npo_sparse_mla", args, out, false);
 }
 
 }  // namespace
@@ -115,11 +139,16 @@ TORCH_LIBRARY_FRAGMENT(npu_paged_ops, m) {
         "mla_decode.npu(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor block_table, "
         "Tensor context_lens, Tensor? cu_seqlens_q, Tensor(a!) out, Tensor(b!)? lse, float scale, "
         "bool batch_invariant) -> ()");
+    m.def(
+        "sparse_mla.npu(Tensor q_nope, Tensor? q_rope, Tensor latent_cache, Tensor? rope_cache, Tensor block_table, "
+        "Tensor context_lens, Tensor indices, Tensor? cu_seqlens_q, Tensor? sinks, Tensor(a!) out, Tensor(b!)? lse, "
+        "float scale) -> ()");
 }
 
 TORCH_LIBRARY_IMPL(npu_paged_ops, PrivateUse1, m) {
     m.impl("paged_attention.npu", PagedAttention);
     m.impl("mla_decode.npu", MlaDecode);
+    m.impl("sparse_mla.npu", SparseMla);
 }
 
 }  // namespace npo

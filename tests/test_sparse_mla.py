@@ -29,7 +29,7 @@ LENGTHS = [45, 0, 3]
         (128, 512, 64, 64, 64, BF16),
         (64, 512, 0, 16, 33, BF16),
         (2, 576, 0, 16, 16, F16),
-        pytest.param(5, 40, 8, 5, 19, F32, marks=only("reference")),
+        (5, 40, 8, 5, 19, F32),
     ],
 )
 def test_sparse_mla(backend, query_lens, heads, latent, rope, page, top_k, dtype):

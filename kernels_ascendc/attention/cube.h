@@ -6,11 +6,13 @@
 
 #include "matmul.h"
 #include "pages.h"
+#include "schedule.h"
 #include "workspace.h"
 
 namespace npo {
 
-template <typename T>
+// `Loader` brings keys and values into L1, as PagedLoader does.
+template <typename T, typename Loader>
 class CubeStages {
 public:
     __aicore__ inline explicit CubeStages(const NpoAttentionArgs& args)
@@ -25,7 +27,7 @@ public:
           weights_(l1_, tiling_.leftSlots, tiling_.rows * tiling_.kvTile * sizeof(T), 2) {}
 
     __aicore__ inline void Run() {
-        RunPipeline(args_, AscendC::GetBlockIdx(), *this);
+        RunPipeline(args_, AscendC::GetBlockIdx(), loader_.source, *this);
         multiplier_.Close();
         cached_.Close();
         queries_.Close();
@@ -175,7 +177,7 @@ private:
     const NpoAttentionArgs& args_;
     const NpoAttentionTiling& tiling_;
     Workspace workspace_;
-    PagedLoader<T> loader_;
+    Loader loader_;
     uint32_t depth_;  // of the first product
     Arena l1_;
     Ring<HardEvent::MTE1_MTE2> cached_;

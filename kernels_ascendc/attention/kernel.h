@@ -11,11 +11,14 @@
 
 namespace npo {
 
-template <template <typename> class Softmax>
+template <typename T>
+using PagedCube = CubeStages<T, PagedLoader<T>>;
+
+template <template <typename> class Cube, template <typename> class Softmax>
 __aicore__ inline void Attend(const NpoAttentionArgs& args) {
     AscendC::InitSocState();
     if ASCEND_IS_AIC {
-        RunFloating<CubeStages>(args.query.dtype, args);
+        RunFloating<Cube>(args.query.dtype, args);
     }
     if ASCEND_IS_AIV {
         RunFloating<Softmax>(args.query.dtype, args);

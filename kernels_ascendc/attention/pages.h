@@ -1,9 +1,9 @@
-// Brings keys and values from a paged cache into L1. Nothing else in attention knows where a key is.
+// Brings keys and values from a paged cache into L1. Only this and lists.h know where a key is.
 #pragma once
 
 #include "../common/rows.h"
+#include "keys.h"
 #include "l1.h"
-#include "schedule.h"
 
 namespace npo {
 
@@ -13,21 +13,42 @@ __aicore__ inline uint32_t RopeColumn(const NpoAttentionArgs& args) {
     return PadTo(args.keySize, L1Matrix<T>::kWidth);
 }
 
+// Keys that lie together in one page.
+struct Run {
+    uint32_t page;
+    uint32_t row;  // in the page
+    uint32_t count;
+    uint32_t done;  // keys in the runs before it
+};
+
+template <typename T>
+__aicore__ inline void LoadRun(const L1Matrix<T>& dst, uint32_t col, const NpoTensor& cache, int64_t block,
+                               const Run& run, uint32_t kvHead, const Range& cols) {
+    const Place place = PlaceInPage(cache, block, run.row, kvHead, cols.first);
+    dst.Load(run.done, col, run.count, cols.count, Global<T>(cache), place.offset, place.tokenStride);
+}
+
+template <typename T>
+__aicore__ inline void LoadKeyRun(const NpoAttentionArgs& args, const L1Matrix<T>& dst, int64_t block, const Run& run,
+                                  const Range& kvHeads) {
+    LoadRun(dst, 0, args.keyCache, block, run, kvHeads.first, {0, kvHeads.count * args.keySize});
+    if (Given(args.ropeCache)) {
+        LoadRun(dst, RopeColumn<T>(args), args.ropeCache, block, run, 0, {0, args.ropeSize});
+    }
+}
+
 // A row of `dst` gets one of `keys`, with the tile's KV heads side by side. Only those rows are read, so page tails
 // never reach the chip. A bad id reads some other block.
 template <typename T>
 class PagedLoader {
 public:
     __aicore__ inline explicit PagedLoader(const NpoAttentionArgs& args)
-        : args_(args), keyTable_(args.keyTable), valueTable_(args.valueTable) {}
+        : source(args), args_(args), keyTable_(args.keyTable), valueTable_(args.valueTable) {}
 
     __aicore__ inline void LoadKeys(const L1Matrix<T>& dst, const Step& step, const Range& keys) const {
         for (Run run = FirstRun(keys); run.count > 0; run = NextRun(run, keys)) {
             const int64_t block = Within<int64_t>(keyTable_.At(step.seq, run.page), 0, args_.keyBlocks - 1);
-            Load(dst, 0, args_.keyCache, block, run, step.kvHeads.first, {0, step.kvHeads.count * args_.keySize});
-            if (Given(args_.ropeCache)) {
-                Load(dst, RopeColumn<T>(args_), args_.ropeCache, block, run, 0, {0, args_.ropeSize});
-            }
+            LoadKeyRun(args_, dst, block, run, step.kvHeads);
         }
     }
 
@@ -36,19 +57,13 @@ public:
                                       const Range& cols) const {
         for (Run run = FirstRun(keys); run.count > 0; run = NextRun(run, keys)) {
             const int64_t block = Within<int64_t>(valueTable_.At(step.seq, run.page), 0, args_.valueBlocks - 1);
-            Load(dst, 0, args_.valueCache, block, run, step.kvHeads.first, cols);
+            LoadRun(dst, 0, args_.valueCache, block, run, step.kvHeads.first, cols);
         }
     }
 
-private:
-    // The keys that one page has.
-    struct Run {
-        uint32_t page;
-        uint32_t row;  // in the page
-        uint32_t count;
-        uint32_t done;  // keys in the runs before it
-    };
+    VisibleKeys source;
 
+private:
     __aicore__ inline Run FirstRun(const Range& keys) const {
         const uint32_t page = keys.first / args_.pageSize;
         const uint32_t row = keys.first - page * args_.pageSize;
@@ -58,12 +73,6 @@ private:
     __aicore__ inline Run NextRun(const Run& run, const Range& keys) const {
         const uint32_t done = run.done + run.count;
         return {run.page + 1, 0, Least<uint32_t>(keys.count - done, args_.pageSize), done};
-    }
-
-    __aicore__ static inline void Load(const L1Matrix<T>& dst, uint32_t col, const NpoTensor& cache, int64_t block,
-                                       const Run& run, uint32_t kvHead, const Range& cols) {
-        const Place place = PlaceInPage(cache, block, run.row, kvHead, cols.first);
-        dst.Load(run.done, col, run.count, cols.count, Global<T>(cache), place.offset, place.tokenStride);
     }
 
     const NpoAttentionArgs& args_;

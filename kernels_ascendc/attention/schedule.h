@@ -6,68 +6,17 @@
 // relative cost does not affect the balance. A cube core and its vector cores each walk the same schedule.
 #pragma once
 
-#include "../common/base.h"
+#include "keys.h"
 
 namespace npo {
 
-struct Interval {
-    uint32_t lo, hi;
-};
-
-// The one visibility rule: the query at `position` sees lo <= j < hi of `keys`, with j counted from their first.
-__aicore__ inline Interval Visible(const NpoAttentionArgs& args, int64_t position, const Range& keys) {
-    const int64_t i = position - keys.first;
-    const uint32_t lo = args.window > 0 ? Within<int64_t>(i - args.window + 1, 0, keys.count) : 0;
-    const int32_t ahead = args.causal ? 1 : args.window;
-    const uint32_t hi = ahead > 0 ? Within<int64_t>(i + ahead, 0, keys.count) : keys.count;
-    return {lo, hi};
-}
-
-// A query tile. Row r is token r / heads.count, head r % heads.count.
-struct Tile {
-    Range tokens;  // rows of the query tensor
-    Range heads;
-
-    __aicore__ inline uint32_t RowCount() const { return tokens.count * heads.count; }
-
-    // Consecutive rows, for one of `parts` cores.
-    __aicore__ inline Tile Part(uint32_t index, uint32_t parts) const {
-        Tile part = *this;
-        Range& axis = tokens.count > 1 ? part.tokens : part.heads;
-        const Range share = EvenPart(axis.count, index, parts);
-        axis = {axis.first + share.first, share.count};
-        return part;
-    }
-
-    __aicore__ inline uint32_t FirstRowOf(const Tile& part) const {
-        return (part.tokens.first - tokens.first) * heads.count + part.heads.first - heads.first;
-    }
-};
-
-// A query tile and one key tile.
-struct Step {
-    Tile tile;
-    int32_t seq;
-    Range kvHeads;
-    int32_t position;     // of the tile's first token in its sequence
-    Range keys;           // empty for a tile that sees none
-    uint32_t buffer;      // which of a ring the step uses, in the workspace and in UB
-    uint32_t lastBuffer;  // the step before's
-    bool first;           // of this core's piece of the tile
-    bool last;
-    Range cores;  // all that have a piece of the tile
-    uint32_t phase;
-
-    // Of the first token of a part of the tile.
-    __aicore__ inline int64_t PositionOf(const Tile& part) const {
-        return position + static_cast<int32_t>(part.tokens.first - tile.tokens.first);
-    }
-};
-
+// `Source` says which keys a tile takes, as VisibleKeys does.
+template <typename Source>
 class Schedule {
 public:
-    __aicore__ inline Schedule(const NpoAttentionArgs& args, uint32_t core)
+    __aicore__ inline Schedule(const NpoAttentionArgs& args, uint32_t core, Source& source)
         : args_(args),
+          source_(source),
           lengths_(args.lengths),
           queryStarts_(args.queryStarts),
           core_(core),
@@ -93,11 +42,10 @@ public:
         if (step_.first && !NextPiece()) {
             return false;
         }
-        step_.keys = {left_.first, Least(left_.count, args_.tiling.kvTile)};
-        left_ = {left_.first + step_.keys.count, left_.count - step_.keys.count};
-        step_.last = left_.count == 0;
         step_.lastBuffer = step_.buffer;
         step_.buffer = step_.buffer + 1 == args_.tiling.buffers ? 0 : step_.buffer + 1;
+        step_.keys = source_.Take(step_, left_);
+        step_.last = left_.count == 0;
         step = step_;
         return true;
     }
@@ -170,10 +118,8 @@ private:
         return static_cast<int32_t>(length_) - static_cast<int32_t>(queries_.count - token);
     }
 
-    // The keys that any query of the tile at `token` sees. Neither lo nor hi falls from one query to the next.
     __aicore__ inline Range KeysOfTile(uint32_t token) const {
-        const uint32_t lo = Visible(args_, Position(token), {0, length_}).lo;
-        return {lo, Visible(args_, Position(token + TokensFrom(token) - 1), {0, length_}).hi - lo};
+        return source_.Of({{queries_.first + token, TokensFrom(token)}, Position(token), length_});
     }
 
     // A lane is all the sequence's tiles on one run of heads. Its lanes cost the same.
@@ -272,6 +218,7 @@ private:
     }
 
     const NpoAttentionArgs& args_;
+    Source& source_;
     Indices lengths_;
     Indices queryStarts_;
     uint32_t core_;
@@ -303,9 +250,9 @@ private:
 
 // Gives each step to `stages` twice. A step finishes only when its ring of buffers is full of later ones that have
 // begun, so that the cube and the vector cores always have work that does not wait for the other.
-template <typename Stages>
-__aicore__ inline void RunPipeline(const NpoAttentionArgs& args, uint32_t core, Stages& stages) {
-    Schedule schedule(args, core);
+template <typename Source, typename Stages>
+__aicore__ inline void RunPipeline(const NpoAttentionArgs& args, uint32_t core, Source& source, Stages& stages) {
+    Schedule<Source> schedule(args, core, source);
     Step steps[kMaxBuffers];
     uint32_t begun = 0;
     uint32_t finished = 0;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../common/vector.h"
-#include "schedule.h"
+#include "keys.h"
 
 namespace npo {
 

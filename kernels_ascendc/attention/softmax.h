@@ -2,13 +2,14 @@
 #pragma once
 
 #include "result.h"
+#include "schedule.h"
 #include "scores.h"
 #include "workspace.h"
 
 namespace npo {
 
-// `Options` changes scaled scores, as ScoreOptions does.
-template <typename T, typename Options>
+// `Options` changes scaled scores, as ScoreOptions does. `Source` is the cube core's loader's.
+template <typename T, typename Options, typename Source = VisibleKeys>
 class VectorStages {
 public:
     __aicore__ inline explicit VectorStages(const NpoAttentionArgs& args)
@@ -27,7 +28,8 @@ public:
     __aicore__ inline void Run() {
         Fill(Vector(records_, kRecordValues), 0);
         Fence<HardEvent::V_S>();
-        RunPipeline(args_, core_, *this);
+        Source source(args_);
+        RunPipeline(args_, core_, source, *this);
         if (args_.tiling.splitKv) {
             Fence<HardEvent::S_MTE3>();
             MoveRows<Way::kOut>(Vector(records_, kRecordValues), workspace_.Records(half_), 0, 0);

@@ -10,13 +10,13 @@ from npu_paged_ops._adapters import _register
 from tests.ascend.test_simulated_override import in_a_graph, kernels_of
 from tests.atb.common import assert_succeeded, python
 from tests.backend import Mirror
-from tests.npu import test_cache, test_fused, test_layers, test_other_attention
+from tests.npu import test_cache, test_fused, test_layers, test_other_attention, test_sparse
 from tests.npu.common import Case
 from tests.npu.test_overloads import ENTRIES, FUSED, sample
 
 pytestmark = pytest.mark.ascend
 
-for module in (test_cache, test_fused, test_other_attention):
+for module in (test_cache, test_fused, test_other_attention, test_sparse):
     globals().update({name: test for name, test in vars(module).items() if name.startswith("test_")})
 test_mrope = test_layers.test_mrope
 

@@ -7,7 +7,7 @@ import torch
 
 from tests import oracle
 from tests.backend import BF16, F16, F32
-from tests.cases import attend, attention_case, check_attention, mla_case
+from tests.cases import attend, attention_case, check_attention, mla_case, sparse_case
 
 pytestmark = pytest.mark.ascend
 
@@ -56,6 +56,15 @@ def test_a_latent_that_is_held_or_loaded_twice(npu, heads, latent, rope, dtype, 
     shape = {"heads": heads, "latent": latent, "rope": rope, "dtype": dtype, "page": 24}
     check_attention(npu, mla_case([1200, 70, 0, 513], query_lens, **shape))
     check_attention(npu, mla_case([1200, 70, 0, 513], query_lens, **shape, batch_invariant=True))
+
+
+@pytest.mark.parametrize(("heads", "dtype", "rope"), [(16, F16, 64), (128, BF16, 64), (130, BF16, 0), (8, F32, 64)])
+def test_listed_keys_in_runs_with_gaps_and_cut_between_cores(npu, heads, dtype, rope):
+    """Sorted lists have runs that cross pages. The second's keys all fall to a few of the cores that share it."""
+    case = sparse_case([2000, 900, 40], heads=heads, latent=512, rope=rope, dtype=dtype, page=24, top_k=1500)
+    case["indices"][0] = torch.randperm(2000)[:1500].sort().values
+    case["indices"][1] = torch.arange(1500) - 1000
+    check_attention(npu, case | {"sinks": torch.randn(heads)})
 
 
 @pytest.mark.parametrize("batch", [15, 16, 17, 33, 200])

@@ -10,7 +10,7 @@ from npu_paged_ops import npu
 from tests import oracle
 from tests.atb.common import assert_succeeded, python
 from tests.cases import ints, randn
-from tests.npu import test_cache
+from tests.npu import test_cache, test_sparse
 from tests.npu.common import Case, as_fusion, as_v2, renamed
 from tests.npu.test_fused import CAUSAL, MLA, RULES, V1
 
@@ -39,6 +39,7 @@ def sample(overload):
         "npu_fusion_attention": as_fusion(Case([2, 3], [2, 3]).arguments),
         "npu_prompt_flash_attention": older,
         "npu_incre_flash_attention": older,
+        "npu_sparse_flash_attention": test_sparse.Case("TND", "TND").arguments | {"return_softmax_lse": True},
         "npu_attention_update": {"lse": list(torch.randn(2, 3)), "local_out": list(randn(2, 3, 8)), "update_type": 1},
         "npu_scatter_pa_kv_cache": test_cache.scatter_call() | {"cache_mode": "Norm"},
         "npu_gather_pa_kv_cache": gather,
@@ -99,7 +100,7 @@ IDLE = {"inner_precise", "workspace", "gen_mask_parallel", "sync", "seed", "offs
 SERVED = {
     "pse_shift", "atten_mask", "block_table", "block_size", "kv_padding_size", "query_rope", "key_rope",
     "learnable_sink", "sparse_mode", "seq_offset", "is_seq_lens_cumsum", "actual_seq_lengths", "actual_seq_lengths_kv",
-    "next_tokens", "mrope_section", "perm_x1", "perm_x2", "perm_y",
+    "next_tokens", "mrope_section", "perm_x1", "perm_x2", "perm_y", "sinks",
 }  # fmt: skip
 
 

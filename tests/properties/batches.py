@@ -171,6 +171,23 @@ class Batch:
             case["out"] = self._rows("out", nans(*q[0].shape, dtype=m.dtype))
         return case
 
+    def sparse_mla(self):
+        """The table's entries are wild wherever no list leads."""
+        m, case = self.m, self.mla_decode()
+        lengths, table, rows = case["context_lens"].tolist(), case["block_table"].long(), len(case["q_nope"])
+        offsets = case["cu_seqlens_q"].tolist() if m.ragged else range(rows + 1)
+        width = self._count(min(self.limits.scores // (m.heads * max(rows, 1)), 1100), _TILE_EDGES)
+        indices, used = torch.zeros(rows, width, dtype=torch.int64), torch.zeros(table.shape, dtype=torch.bool)
+        for b, (start, stop) in enumerate(itertools.pairwise(offsets)):
+            keys = torch.randint(-1, lengths[b] + 2, (stop - start, width))
+            indices[start:stop] = keys.sort().values if self.pick([False, True]) else keys
+            positions = torch.arange(lengths[b] - (stop - start), lengths[b])[:, None]
+            used[b, keys[(keys >= 0) & (keys <= positions)] // m.page] = True
+        case["block_table"] = self._table("block_table", table.where(used, -1), len(case["latent_cache"]))
+        if "sinks" in m.extras:
+            case["sinks"] = scattered(self.pick, 3 * torch.randn(m.heads))
+        return case | {"indices": self._index("indices", indices)}
+
     def _token_bits(self, *shape):
         sizes = zip((self.m.d, self.m.dv), self.m.cache_dtypes, strict=True)
         return [random_bits(*shape, size, dtype=dtype) for size, dtype in sizes]

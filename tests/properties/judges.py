@@ -109,6 +109,7 @@ JUDGES = {
     "paged_decode": (_attention, ["out"]),
     "paged_prefill": (_attention, ["out"]),
     "mla_decode": (_attention, ["out"]),
+    "sparse_mla": (_attention, ["out"]),
     "merge_attention": (_merge, []),
     "rope": (_rope, ["out"]),
     "rope_and_store": (_rope_and_store, ["query", "key_cache", "value_cache"]),

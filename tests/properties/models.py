@@ -104,6 +104,14 @@ def mla_decode(r, backend):
     return m
 
 
+def sparse_mla(r, backend):
+    m = mla_decode(r, backend)
+    m.options.pop("batch_invariant", None)
+    m.index_dtypes["indices"] = r.choice([torch.int32, torch.int64, torch.uint32])
+    m.extras = _some(r, 0.4, sinks=True)
+    return m
+
+
 def _rows(r, backend):
     m = _common(r, backend)
     m.d = r.choice(ROW_SIZES + LONG_ROWS * (backend.name in ("reference", "ascend")))

@@ -9,7 +9,7 @@ import typing
 import torch
 
 from npu_paged_ops._adapters import _override, _register, _table, _vendor
-from npu_paged_ops.npu import _cache, _fused, _fusion, _layers, _merge, _older, _rope  # noqa: F401
+from npu_paged_ops.npu import _cache, _fused, _fusion, _layers, _merge, _older, _rope, _sparse  # noqa: F401
 
 _ADAPTERS = _table.TABLE["npu"]
 _vendor.load("npu")

@@ -11,6 +11,7 @@ _FEATURES = {
     "paged_attention": f"{_SCALES} cu_seqlens_q value_block_table lse batch_invariant scale softcap sinks alibi_slopes "
     "bias causal window",
     "mla_decode": "cu_seqlens_q lse batch_invariant scale",
+    "sparse_mla": "cu_seqlens_q lse scale sinks q_rope rope_cache",
     "merge_attention": "",
     "rope": _STYLES,
     "rope_and_store": f"{_SCALES} {_STYLES} value value_cache",
