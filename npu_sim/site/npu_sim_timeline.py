@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+CHIP = "Ascend910B1"
 _RUNTIME = ctypes.CDLL("libascendcl.so")
 _RUNTIME.npu_sim_estimate.restype = ctypes.c_char_p
 
@@ -40,6 +41,8 @@ def estimate(*, dry: bool = False, trace: Path | None = None) -> Iterator[Range]
     `dry` is far faster, but computes and checks no floating-point data, so the results are not to be used. `trace` is a
     file to write for Perfetto: every instruction of the first cores, at both ends of the range.
     """
+    if (chip := torch.get_device_module("npu").get_device_name()) != CHIP:
+        raise NotImplementedError(f"the timeline has only the rates of the {CHIP}, but NPU_SIM_SOC is {chip}")
     found = Range(Estimate(), Estimate())
     torch.accelerator.synchronize()
     _RUNTIME.npu_sim_estimate(True, dry, trace is not None)

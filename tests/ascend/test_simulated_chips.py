@@ -37,3 +37,8 @@ for _ in range(2):
 
 def test_a_later_chip_with_the_same_cores_is_served():
     assert_succeeded(python("-c", f"{MERGE}assert merge().sum() == 8", NPU_SIM_SOC="Ascend910_9391"))
+
+
+def test_the_timeline_refuses_a_chip_whose_rates_it_lacks():
+    script = "import torch, npu_sim_timeline; npu_sim_timeline.estimate().__enter__()"
+    assert "only the rates of the Ascend910B1" in python("-c", script, NPU_SIM_SOC="Ascend910B4").stderr

@@ -11,7 +11,10 @@ from benchmarks import ascend_estimates
 from tests.ascend.common import ROOT, output, program
 from tests.cases import attend, attention_case, ints
 
-pytestmark = pytest.mark.ascend
+pytestmark = [
+    pytest.mark.ascend,
+    pytest.mark.skipif(torch.npu.get_device_name() != npu_sim_timeline.CHIP, reason="the timeline is of one chip"),
+]
 
 
 def test_it_is_within_15_percent_of_the_published_examples_as_the_docs_say():
