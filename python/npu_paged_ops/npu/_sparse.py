@@ -62,7 +62,8 @@ def attention(**call: Any) -> tuple[Tensor, Tensor, Tensor]:
             lengths, indices = lengths + first, torch.where(indices < 0, -1, indices + first[:, None])
 
     out, largest, total = _results(**call)
-    q_nope, q_rope = (x if x is None else _layouts.dense(x).flatten(0, -3) for x in (query, call["query_rope"]))
+    q_nope, q_rope = _layouts.dense(query).flatten(0, -3), call["query_rope"]
+    q_rope = None if q_rope is None else _layouts.dense(q_rope).flatten(0, -3)
     latent, rope = (x if x is None or x.dim() == 4 else x[None] for x in (call["key"], call["key_rope"]))
     result = sparse_mla(
         q_nope, q_rope, latent, rope, table, lengths, indices, scale=call["scale_value"], cu_seqlens_q=offsets,
