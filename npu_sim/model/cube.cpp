@@ -1,5 +1,6 @@
 // The cube unit and its loads. A fractal is 16 lines of 32 bytes. A line is part of a row in L0A (ZZ) and part of a
 // column in L0B (ZN).
+#include "../timeline/rates.h"
 #include "core.h"
 #include "floats.h"
 
@@ -169,7 +170,7 @@ void Multiply(const Local& c, const Local& a, const Local& b, uint32_t m, uint32
     op.core.counts.multiplyAdds += uint64_t{m} * n * k;
     const uint32_t tiles = paddedM / kSide * across * (pitch / kSide);
     op.core.counts.cubeTiles += tiles;
-    if (!op.Schedule(Action::kMultiply, a.type == Type::kFloat ? 4 * tiles : tiles, a.type)) {
+    if (!op.Schedule(Action::kMultiply, a.type == Type::kFloat ? kCyclesPerFloatTile * tiles : tiles, a.type)) {
         return;
     }
 

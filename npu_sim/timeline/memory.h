@@ -35,7 +35,6 @@ public:
     Channel hbm;
 
 private:
-    static constexpr uint64_t kSectorBytes = 128;
     static constexpr uint64_t kPageSectors = 4096;
 
     uint64_t Touch(uint64_t address, uint64_t bytes);

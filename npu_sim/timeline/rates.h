@@ -7,12 +7,19 @@
 //   fitted       chosen to match that example's times
 #pragma once
 
+#include <cstdint>
+
 namespace npu_sim {
 
 enum End { kKind, kHarsh, kEnds };
 
 constexpr double kCyclesPerMicrosecond = 1850;  // MindStudio
-constexpr unsigned kQueueDepth = 32;            // of a pipe. matmul gives MTE1's, and the others are taken to be alike
+constexpr unsigned kQueueDepth = 32;            // of MTE1. matmul
+constexpr unsigned kCyclesPerFloatTile = 4;     // of the cube, which takes one for a 16-bit tile. MindStudio
+
+// The replay's own grain, which is not the chip's.
+constexpr uint64_t kTurnBytes = 4096;   // DMAs take turns at shared memory in pieces of about this
+constexpr uint64_t kSectorBytes = 128;  // what L2 holds is remembered in pieces of this
 
 constexpr double FromGbPerSecond(double rate) {
     return rate * 1000 / kCyclesPerMicrosecond;
@@ -31,6 +38,7 @@ struct Rates {
     double readIndex      = Between(40, 100);   // a length, block id, slot or position, and what follows from it. Assumed
     double flagLatency    = Between(200, 600);  // from one core to another. Assumed
     double memoryLatency  = Between(200, 900);  // after a DMA's last byte, and of a miss in the scalar cache. Assumed
+    double otherQueues    = Between(32, 16);    // the depth of the other pipes' queues. Assumed
 
     // The cube takes one cycle for a tile (reference).
     double multiplyStart  = 10;                 // fitted to matmul's cube time
@@ -42,7 +50,7 @@ struct Rates {
     double slowRepeat     = 2;                  // reference
     double reduction      = 7;                  // reference
     double gathered       = 1.0 / 5;            // for an element. reference
-    double vectorLatency  = 30;                 // until a result can be used. MindStudio has 24 to 46 by instruction
+    double vectorLatency  = 30;                 // until a result can be used. Typical of MindStudio's 24 to 46
 
     // One core's DMA.
     double leastTransfer  = 20;                 // fitted to copy's transfers of one row
@@ -54,7 +62,7 @@ struct Rates {
     double fromL0c        = FromGbPerSecond(Between(237, 70));  // 128 bytes a cycle, assumed; MindStudio and matmul
 
     // What all cores share.
-    double hbm            = FromGbPerSecond(1600);              // MindStudio has 1617 to 1648 with 48 cores
+    double hbm            = FromGbPerSecond(1600);              // MindStudio's 1617 to 1648, rounded down
     double l2             = FromGbPerSecond(5200);              // copy, which only reads
     double l2Writes       = Between(0, 1);      // how much of a write counts against that. Assumed: none, or all
     double l2Bytes        = 192 << 20;                          // copy

@@ -11,7 +11,6 @@
 namespace npu_sim {
 namespace {
 
-constexpr uint64_t kTurnBytes = 4096;  // DMAs take turns at shared memory in pieces of about this
 constexpr const char* kPipeNames[] = {"S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX"};
 
 // The times at which an event or a flag was set, and how many of them have been waited for.
@@ -118,11 +117,12 @@ private:
             }
         } else {
             PipeClock& pipe = Core().pipes[order.pipe];
-            if (pipe.entered - pipe.finished == kQueueDepth) {
+            const unsigned depth = order.pipe == kMte1 ? kQueueDepth : rates_.otherQueues;
+            if (pipe.entered - pipe.finished == depth) {
                 return false;
             }
+            start = std::max(start, pipe.queue[(pipe.entered + kQueueDepth - depth) % kQueueDepth].left);
             PipeClock::Entry& entry = pipe.queue[pipe.entered++ % kQueueDepth];
-            start = std::max(start, entry.left);
             entry = {&order, start + IssueCycles(order), 0};
         }
         Work(kScalar, order.name, start, IssueCycles(order), 0);
@@ -261,7 +261,7 @@ private:
 
     void Summarize(const CoreClock& core) {
         if (core.next < core.program->orders.size()) {
-            throw Fault("deadlock: with queues of " + std::to_string(kQueueDepth) + ", a core never ends");
+            throw Fault("deadlock: once its queues are full, a core never ends");
         }
         for (uint32_t index = 0; index < kAllPipes; ++index) {
             const PipeClock& pipe = core.pipes[index];
