@@ -20,6 +20,7 @@ from benchmarks.rows import ROWS
 
 CASES = {name: ROWS[name] for name in ("d3", "m1", "m2")} | {
     "sparse": ascend_calls.SPARSE,
+    "dense": replace(ascend_calls.SPARSE, name="m2", work="64 x 8192, 128 heads"),
     "short": replace(ROWS["d4"], work="256 x 128", lengths=(128,) * 256),
     "prompt": replace(ROWS["p1"], work="1 x 4096", lengths=(4096,), query_lens=(4096,)),
     "gptj": replace(SCALED["r1"], work="2048 tokens x 40 heads, gptj"),

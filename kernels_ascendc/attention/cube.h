@@ -49,12 +49,15 @@ public:
             }
         }
         const GlobalTensor<float> scores = workspace_.Scores(step.buffer);
+        uint32_t next = LoadKeys(step, 0);
         for (uint32_t i = 0, done = 0; done < step.keys.count; ++i, done += tiling_.loadKeys) {
             const Range keys = KeysFrom(step, done, tiling_.loadKeys);
-            const uint32_t slot = cached_.Acquire();
+            const uint32_t slot = next;
             const L1Matrix<T> k = Keys(slot, keys.count);
-            loader_.LoadKeys(k, step, keys);
             Fence<HardEvent::MTE2_MTE1>();
+            if (done + keys.count < step.keys.count) {  // now, since the products may fill their queue and hold it up
+                next = LoadKeys(step, done + keys.count);
+            }
             for (uint32_t kvHead = 0; kvHead < step.kvHeads.count; ++kvHead) {
                 multiplier_.Begin(q.height, keys.count);
                 multiplier_.AddTransposed(q, k, kvHead * args_.keySize);
@@ -148,6 +151,14 @@ private:
     }
 
     // Returns the slot.
+    __aicore__ inline uint32_t LoadKeys(const Step& step, uint32_t done) {
+        const uint32_t slot = cached_.Acquire();
+        const Range keys = KeysFrom(step, done, tiling_.loadKeys);
+        loader_.LoadKeys(Keys(slot, keys.count), step, keys);
+        return slot;
+    }
+
+    // The same.
     __aicore__ inline uint32_t LoadValues(const Step& step, uint32_t done, const Range& band) {
         const uint32_t slot = cached_.Acquire();
         loader_.LoadValues(Values(slot, band.count), step, KeysFrom(step, done, tiling_.valueKeys), band);

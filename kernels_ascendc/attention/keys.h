@@ -9,7 +9,7 @@ struct Interval {
     uint32_t lo, hi;
 };
 
-// The one visibility rule: the query at `position` sees lo <= j < hi of `keys`, with j counted from their first.
+// Dense attention's one rule: the query at `position` sees lo <= j < hi of `keys`, with j counted from their first.
 __aicore__ inline Interval Visible(const NpoAttentionArgs& args, int64_t position, const Range& keys) {
     const int64_t i = position - keys.first;
     const uint32_t lo = args.window > 0 ? Within<int64_t>(i - args.window + 1, 0, keys.count) : 0;

@@ -37,15 +37,23 @@ public:
     __aicore__ inline const uint32_t* Slots(const Step& step) const { return slots_[step.buffer]; }
 
 private:
-    __aicore__ inline uint32_t SlotOf(int32_t seq, uint32_t key) const {
-        const uint32_t page = key / args_.pageSize;
-        const uint32_t block = Within<int64_t>(table_.At(seq, page), 0, args_.keyBlocks - 1);
-        return block * args_.pageSize + key - page * args_.pageSize;
+    // In a sorted list, most keys are in the page of the one before.
+    __aicore__ inline uint32_t SlotOf(int32_t seq, uint32_t key) {
+        if (seq != seq_ || key - pageKey_ >= static_cast<uint32_t>(args_.pageSize)) {
+            const uint32_t page = key / args_.pageSize;
+            seq_ = seq;
+            pageKey_ = page * args_.pageSize;
+            pageSlot_ = Within<int64_t>(table_.At(seq, page), 0, args_.keyBlocks - 1) * args_.pageSize;
+        }
+        return pageSlot_ + key - pageKey_;
     }
 
     const NpoAttentionArgs& args_;
     Indices lists_;
     Indices table_;
+    int32_t seq_ = -1;  // of the last page that was looked up
+    uint32_t pageKey_ = 0;
+    uint32_t pageSlot_ = 0;
     uint32_t slots_[kMaxBuffers][kMaxKvTile];
 };
 
