@@ -71,7 +71,7 @@ class Backend:
     name: str
     device: str
     gate: str  # its name for SupportedDevices
-    lacks: tuple[torch.dtype | str, ...] = ()  # dtypes, and names of operators
+    lacks: tuple[torch.dtype | str, ...] = ()  # dtypes, and names of operators and of options
 
     @property
     def slow(self):
@@ -103,6 +103,6 @@ BACKENDS = {
         Backend("reference", "cpu", "CPU"),
         Backend("interpreter", "cpu", "CPU", lacks=(BF16, F8, "sparse_mla")),  # it rounds to these dtypes wrongly
         Backend("cuda", "cuda", "CUDA", lacks=("sparse_mla",)),
-        Backend("ascend", "npu", "Ascend910B", lacks=(F8,)),
+        Backend("ascend", "npu", "Ascend910B", lacks=(F8, "varlen_attention", "key_ranges", "tree_mask", "axes")),
     )
 }

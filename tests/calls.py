@@ -4,13 +4,14 @@ import torch
 
 from tests import oracle
 from tests.backend import BACKENDS, F16
-from tests.cases import LATENT, D, attention_case, ints, mla_case, randn, rope_tables, sparse_case
+from tests.cases import LATENT, D, attention_case, ints, mla_case, offsets, randn, rope_tables, sparse_case
 
 OPERATORS = [
     "paged_cache_load",
     "paged_cache_store",
     "paged_decode",
     "paged_prefill",
+    "varlen_attention",
     "mla_decode",
     "sparse_mla",
     "merge_attention",
@@ -22,6 +23,7 @@ WRITTEN = {
     "paged_cache_store": ["key_cache", "value_cache"],
     "rope_and_store": ["query", "key_cache", "value_cache"],
     **{operator: ["out"] for operator in ("paged_decode", "paged_prefill", "mla_decode", "sparse_mla", "rope")},
+    "varlen_attention": ["out"],
 }
 
 
@@ -71,6 +73,10 @@ def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d
             return paged(attention_case, d=d) | {"out": rows(batch, 4)}
         case "paged_prefill":
             return paged(attention_case, d=d, **ragged) | {"out": rows(4 * batch, 4)}
+        case "varlen_attention":
+            case = {"query": rows(4 * batch, 4)} | {name: rows(batch * width * 16, 2) for name in ("key", "value")}
+            case.update(cu_seqlens_q=offsets(query_lens), cu_seqlens_k=offsets(lengths))
+            return case | {"out": rows(4 * batch, 4)}
         case "mla_decode" | "sparse_mla":
             build, latent = mla_case if operator == "mla_decode" else sparse_case, LATENT if d == D else d
             return paged(build, heads=4, latent=latent, **ragged) | {"out": randn(4 * batch, 4, latent, dtype=dtype)}
@@ -86,9 +92,12 @@ def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d
 def full_call(operator):
     """With every optional tensor."""
     case = valid_call(operator)
-    if operator in ("paged_decode", "paged_prefill"):
+    if operator in ("paged_decode", "paged_prefill", "varlen_attention"):
         case.update(sinks=torch.zeros(4), alibi_slopes=torch.zeros(4), bias=torch.zeros(len(case["query"]), 4, 64))
+    if operator in ("paged_decode", "paged_prefill"):
         case.update(value_block_table=case["block_table"].clone())
+    if operator in ("paged_prefill", "varlen_attention"):
+        case.update(key_ranges=ints([[1, 30]] * len(case["query"])))
     if operator in ("paged_decode", "paged_prefill", "paged_cache_store", "rope_and_store"):
         case.update(k_scale=torch.ones(2), v_scale=torch.ones(2))
     if operator == "sparse_mla":
@@ -127,8 +136,8 @@ def assert_right(operator, before, case, result):
         written, key, slots = ["query", "key_cache", "value_cache"], before["key"], before["slot_mapping"]
         if operator == "rope_and_store":
             rotation = before["positions"], before["cos"], before["sin"]
-            key = oracle.rope(key, *rotation)
-            oracle.assert_rounded(case["query"], oracle.rope(before["query"], *rotation), "query")
+            key, query = (oracle.rope(x, *rotation, axes=before.get("axes")) for x in (key, before["query"]))
+            oracle.assert_rounded(case["query"], query, "query")
         oracle.assert_rounded(case["key_cache"], oracle.stored(key, before["key_cache"], slots).double(), "key_cache")
         oracle.assert_same_bits(case["value_cache"], oracle.stored(before["value"], before["value_cache"], slots))
     else:

@@ -63,6 +63,20 @@ def attention_case(
     return case | options
 
 
+def varlen_case(
+    key_lens, query_lens, *, heads=4, kv_heads=2, d=D, dv=None, dtype=F16, index_dtype=torch.int32, padding=0, **options
+):
+    """Arguments, by name, of `varlen_attention`. A row of NaN follows the keys, and `padding` such rows the queries."""
+
+    def rows(lengths, spare, *shape):
+        return torch.cat([randn(sum(lengths), *shape, dtype=dtype), nans(spare, *shape, dtype=dtype)])
+
+    case = {"query": rows(query_lens, padding, heads, d)}
+    case.update(key=rows(key_lens, 1, kv_heads, d), value=rows(key_lens, 1, kv_heads, dv or d))
+    case.update(cu_seqlens_q=offsets(query_lens, index_dtype), cu_seqlens_k=offsets(key_lens, index_dtype))
+    return case | options
+
+
 def mla_case(context_lens, query_lens=None, *, latent=LATENT, rope=ROPE, **settings):
     """Arguments, by name, of `mla_decode`. Its two caches are halves of one tensor, as are its two queries."""
     case = attention_case(context_lens, query_lens, kv_heads=1, d=latent + rope, dv=1, **settings)
@@ -85,6 +99,8 @@ def sparse_case(context_lens, query_lens=None, *, top_k=24, rope=ROPE, **setting
 def operator_of(case):
     if "indices" in case:
         return "sparse_mla"
+    if "key" in case:
+        return "varlen_attention"
     return "mla_decode" if "q_nope" in case else "paged_prefill" if "cu_seqlens_q" in case else "paged_decode"
 
 

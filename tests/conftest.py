@@ -51,6 +51,8 @@ def pytest_configure(config):
 def _applies(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     name = params.get("backend")
+    if name is None and item.get_closest_marker("ascend"):
+        return params.get("operator") not in BACKENDS["ascend"].lacks
     if not isinstance(name, str) or name not in BACKENDS:
         return True
     return (

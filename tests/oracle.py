@@ -41,7 +41,7 @@ def _per_head(scale, heads, device):
 def paged_prefill(
     query, key_cache, value_cache, block_table, context_lens, cu_seqlens_q, *, causal=True, scale=None, window=None,
     sinks=None, alibi_slopes=None, softcap=None, bias=None, k_scale=None, v_scale=None, value_block_table=None,
-    kv_layout="NHD", batch_invariant=False,
+    kv_layout="NHD", batch_invariant=False, key_ranges=None, tree_mask=None,
 ):  # fmt: skip
     key_cache, value_cache = _nhd(key_cache, kv_layout), _nhd(value_cache, kv_layout)
     value_block_table = block_table if value_block_table is None else value_block_table
@@ -57,10 +57,24 @@ def paged_prefill(
         if count == 0 or length == 0:
             continue
         start = 0 if window is None else max(length - count - window + 1, 0)
-        k = _tokens(key_cache, block_table[b], start, length).double()
-        v = _tokens(value_cache, value_block_table[b], start, length).double()
         i = torch.arange(length - count, length, device=device)[:, None, None]
         j = torch.arange(start, length, device=device)
+        hidden = (j > i) & bool(causal)  # [queries, 1, keys]
+        if window is not None:
+            hidden |= (i - j).abs() >= window
+        if key_ranges is not None:
+            lo, hi = key_ranges[rows].long().T[..., None, None]
+            hidden |= (j < lo) | (j >= hi)
+            if hidden.all():
+                continue
+            first, last = (~hidden).any(0)[0].nonzero()[[0, -1], 0].tolist()  # the keys beside these may be freed
+            j, hidden = j[first : last + 1], hidden[..., first : last + 1]
+        if tree_mask is not None and count <= tree_mask.shape[1]:
+            column = j - (length - count)
+            hidden = hidden | ((column >= 0) & ~tree_mask[rows][:, None, column.clamp(min=0)])
+        start, stop = int(j[0]), int(j[-1]) + 1
+        k = _tokens(key_cache, block_table[b], start, stop).double()
+        v = _tokens(value_cache, value_block_table[b], start, stop).double()
 
         q = query[rows].double().unflatten(1, (kv_heads, -1))
         s = torch.einsum("tkgd,jkd->tkgj", q, k).flatten(1, 2) * factor  # [queries, H, keys]
@@ -69,11 +83,8 @@ def paged_prefill(
         if alibi_slopes is not None:
             s = s - alibi_slopes.double()[:, None] * (i - j).abs()
         if bias is not None:
-            s = s + bias[rows, :, start:length].double()
-        if causal:
-            s = s.masked_fill(j > i, -math.inf)
-        if window is not None:
-            s = s.masked_fill((i - j).abs() >= window, -math.inf)
+            s = s + bias[rows, :, start:stop].double()
+        s = s.masked_fill(hidden, -math.inf)
 
         top = torch.maximum(s.amax(-1), sink).nan_to_num(nan=math.nan, neginf=0.0)
         weights = torch.exp(s - top[..., None])
@@ -89,6 +100,13 @@ def paged_prefill(
 def paged_decode(query, key_cache, value_cache, block_table, context_lens, **options):
     one_each = torch.arange(len(query) + 1)
     return paged_prefill(query, key_cache, value_cache, block_table, context_lens, one_each, **options)
+
+
+def varlen_attention(query, key, value, cu_seqlens_q, cu_seqlens_k=None, **options):
+    """Each key is a page."""
+    bounds = (cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k).long()
+    table = bounds[:-1, None] + torch.arange(len(key), device=key.device)
+    return paged_prefill(query, key[:, None], value[:, None], table, bounds.diff(), cu_seqlens_q, **options)
 
 
 def mla_decode(q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, *, cu_seqlens_q=None, **options):
@@ -140,13 +158,14 @@ def merge_attention(out_a, lse_a, out_b, lse_b):
     return Attention(a + b, lse, a.abs() + b.abs())
 
 
-def rope(x, positions, cos, sin, *, style="neox"):
+def rope(x, positions, cos, sin, *, style="neox", axes=None):
     """Each pair of channels is a complex number, multiplied by cos + i sin."""
     half = cos.shape[1]
     pairs = torch.arange(half, device=x.device)
     real, imag = (pairs, pairs + half) if style == "neox" else (2 * pairs, 2 * pairs + 1)
     out = x.double().clone()
-    turn = torch.complex(cos.double(), sin.double())[positions.long(), None]
+    rows = positions.long()[:, None] if axes is None else positions.long().T[:, axes.long()]
+    turn = torch.complex(cos.double(), sin.double())[rows, pairs][:, None]
     turned = torch.complex(out[..., real], out[..., imag]) * turn
     out[..., real], out[..., imag] = turned.real, turned.imag
     return out

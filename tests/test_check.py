@@ -13,6 +13,7 @@ FUNCTIONS = {  # a backend's function: a tensor that it writes, and the public o
     "paged_cache_load": ("value", ["paged_cache_load"]),
     "paged_cache_store": ("value_cache", ["paged_cache_store"]),
     "paged_attention": ("out", ["paged_decode", "paged_prefill"]),
+    "varlen_attention": ("out", ["varlen_attention"]),
     "mla_decode": ("lse", ["mla_decode"]),
     "sparse_mla": ("out", ["sparse_mla"]),
     "merge_attention": ("out", ["merge_attention"]),
@@ -72,11 +73,11 @@ def test_a_wrong_element_fails_its_operator_alone(backend, check, plant, functio
 
 @only("ascend")
 def test_a_device_is_held_to_the_reference_in_every_operator(backend, check, plant):
-    for function in FUNCTIONS:
+    for function in FUNCTIONS.keys() - backend.lacks:
         plant(function, one_wrong_element)
     status, report = check("npu:0")
     assert status == 1
-    assert operators_with("FAILED", report) == set(OPERATORS) and not operators_with("ok", report)
+    assert operators_with("FAILED", report) == set(served_by("ascend")) and not operators_with("ok", report)
     assert "Traceback" not in report
 
 

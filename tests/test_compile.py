@@ -12,6 +12,7 @@ from tests.calls import OPERATORS, assert_right, assert_unchanged, snapshot, val
 from tests.cases import attention_case, expected_of, ints, offsets, randn, rope_tables
 
 pytestmark = never("interpreter")
+MASKS = {"key_ranges": ints([[1, 30]] * 12), "tree_mask": torch.eye(12, dtype=torch.bool)}
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +52,7 @@ def every_option(rows):
     [
         *[pytest.param(operator, {}, id=operator) for operator in OPERATORS],
         pytest.param("paged_prefill", every_option(12), id="paged_prefill-options"),
+        pytest.param("paged_prefill", MASKS, id="paged_prefill-masks", marks=never("ascend")),
         pytest.param("mla_decode", {"return_lse": True}, id="mla_decode-lse"),
         pytest.param("paged_cache_store", {"value": None, "value_cache": None, "k_scale": 2.0}, id="keys-alone"),
     ],

@@ -105,6 +105,11 @@ def test_requires_grad(operator):
         *[("paged_decode", name, 0, "query") for name in ("sinks", "alibi_slopes", "bias")],
         ("paged_decode", "bias", 1, "query"),
         ("paged_prefill", "cu_seqlens_q", 0, "block_table"),
+        *[("paged_prefill", "key_ranges", axis, "query") for axis in (0, 1)],
+        *[("varlen_attention", "query", axis, "key") for axis in (1, 2)],
+        *[("varlen_attention", "value", axis, "key") for axis in (0, 1)],
+        ("varlen_attention", "cu_seqlens_k", 0, "cu_seqlens_q"),
+        ("varlen_attention", "out", 2, "value"),
         ("mla_decode", "q_nope", 2, "latent_cache"),
         ("mla_decode", "q_rope", 1, "q_nope"),
         ("mla_decode", "q_rope", 2, "rope_cache"),
@@ -140,6 +145,13 @@ def test_size_mismatch_names_both_arguments(operator, name, axis, other):
         *[("paged_decode", {"softcap": value}, ValueError) for value in (0.0, -1.0, math.nan, 1e39, 1e-50, 10**400)],
         ("paged_prefill", {"causal": None}, TypeError),
         ("paged_prefill", {"cu_seqlens_q": None}, TypeError),
+        *[("paged_prefill", {"tree_mask": torch.ones(x) > 0}, ValueError) for x in ((12, 129), (11, 4), (12,))],
+        ("paged_prefill", {"tree_mask": torch.ones(12, 4, dtype=torch.uint8)}, TypeError),
+        ("varlen_attention", {"cu_seqlens_q": ints([])}, ValueError),
+        ("varlen_attention", {"key": torch.zeros(192, 0, D).half()}, ValueError),
+        ("varlen_attention", {"value": torch.zeros(192, 2, 577).half()}, ValueError),
+        ("varlen_attention", {"key": torch.zeros(192, 2, D, dtype=F8)}, TypeError),
+        ("varlen_attention", {"window": 0}, ValueError),
         ("paged_decode", {"scale": math.inf}, ValueError),
         ("paged_decode", {"scale": "1"}, TypeError),
         ("paged_decode", {"k_scale": torch.ones(4)}, ValueError),
@@ -166,7 +178,7 @@ def test_bad_option(operator, change, error):
     assert_refused(operator, valid_call(operator) | change, error, *change)
 
 
-WITH_A_CACHE = [name for name in OPERATORS if name not in ("merge_attention", "rope")]
+WITH_A_CACHE = [name for name in OPERATORS if name not in ("merge_attention", "rope", "varlen_attention")]
 
 
 def with_caches(case, change):
@@ -277,5 +289,5 @@ def test_checks_guard_the_private_operators(backend):
     x, out, positions, cos, sin = valid_call("rope").values()
     before = out.clone()
     with pytest.raises(ValueError, match="positions"):
-        backend.call(torch.ops.npu_paged_ops.rope, x, positions[:2], cos, sin, out, "neox")
+        backend.call(torch.ops.npu_paged_ops.rope, x, positions[:2], cos, sin, None, out, "neox")
     oracle.assert_same_bits(out, before)

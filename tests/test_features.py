@@ -60,7 +60,9 @@ def test_an_option_cannot_be_lost_on_its_way_to_a_backend():
         Schema.of(OPERATOR.overload._schema, attention.AttentionProblem, attention._axes)
 
 
-@pytest.mark.parametrize("function", [npu_paged_ops.paged_prefill, npu_paged_ops.paged_decode])
+@pytest.mark.parametrize(
+    "function", [npu_paged_ops.paged_prefill, npu_paged_ops.paged_decode, npu_paged_ops.varlen_attention]
+)
 def test_no_keyword_is_dropped_by_a_public_function(function):
     """One that a short cut forgot would be served, whatever its value."""
     for name in function.__kwdefaults__:

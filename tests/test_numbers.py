@@ -19,6 +19,7 @@ from tests.test_compiled_pools import Calling, _fresh_compiler  # noqa: F401
 NUMBERS = {  # all exact in bfloat16
     "paged_decode": {"scale": 0.25},
     "paged_prefill": {"scale": 0.25, "softcap": 3.0, "window": 5, "k_scale": 0.5, "v_scale": 2},
+    "varlen_attention": {"scale": 0.25, "softcap": 3.0, "window": 5},
     "mla_decode": {"scale": 0.125},
     "sparse_mla": {"scale": 0.125},
     "paged_cache_store": {"k_scale": 0.5, "v_scale": 4},

@@ -13,7 +13,7 @@ from tests.released import surface
 NAMES = {
     npu_paged_ops: {
         "merge_attention", "mla_decode", "paged_cache_load", "paged_cache_store", "paged_decode", "paged_prefill",
-        "rope", "rope_and_store", "sparse_mla", "use_backend",
+        "rope", "rope_and_store", "sparse_mla", "use_backend", "varlen_attention",
     },
     atb: {
         "_npu_flash_attention", "_npu_flash_attention_prefix_v2", "_npu_flash_attention_qlens",

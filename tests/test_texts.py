@@ -25,18 +25,19 @@ npu_paged_ops::paged_cache_store(Tensor key, Tensor? value, Tensor(a!) key_cache
     kv_layout) -> ()
 npu_paged_ops::paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor
     context_lens, Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes,
-    Tensor? bias, Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, float? k_scale_number,
-    float? v_scale_number, float? scale, SymInt? window, float? softcap, bool causal, bool batch_invariant,
-    str kv_layout) -> ()
+    Tensor? bias, Tensor? key_ranges, Tensor? tree_mask, Tensor? k_scale, Tensor? v_scale, Tensor(a!) out,
+    Tensor(b!)? lse, float? k_scale_number, float? v_scale_number, float? scale, SymInt? window, float?
+    softcap, bool causal, bool batch_invariant, str kv_layout) -> ()
 npu_paged_ops::mla_decode(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor
     block_table, Tensor context_lens, Tensor? cu_seqlens_q, Tensor(a!) out, Tensor(b!)? lse, float scale, bool
     batch_invariant) -> ()
 npu_paged_ops::merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor(a!) out,
     Tensor(b!) lse) -> ()
-npu_paged_ops::rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, Tensor(a!) out, str style) -> ()
+npu_paged_ops::rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, Tensor? axes, Tensor(a!) out, str
+    style) -> ()
 npu_paged_ops::rope_and_store(Tensor(a!) query, Tensor key, Tensor? value, Tensor positions, Tensor cos,
-    Tensor sin, Tensor(b!) key_cache, Tensor(c!)? value_cache, Tensor slot_mapping, Tensor? k_scale, Tensor?
-    v_scale, float? k_scale_number, float? v_scale_number, str style, str kv_layout) -> ()
+    Tensor sin, Tensor? axes, Tensor(b!) key_cache, Tensor(c!)? value_cache, Tensor slot_mapping, Tensor?
+    k_scale, Tensor? v_scale, float? k_scale_number, float? v_scale_number, str style, str kv_layout) -> ()
 """
     assert listing(schemas) == expected
 

@@ -8,6 +8,7 @@ from npu_paged_ops.ops.merge import merge_attention
 from npu_paged_ops.ops.mla import mla_decode
 from npu_paged_ops.ops.rope import rope, rope_and_store
 from npu_paged_ops.ops.sparse_mla import sparse_mla
+from npu_paged_ops.ops.varlen import varlen_attention
 
 __version__ = "0.1.0"
 
@@ -22,4 +23,5 @@ __all__ = [
     "rope_and_store",
     "sparse_mla",
     "use_backend",
+    "varlen_attention",
 ]

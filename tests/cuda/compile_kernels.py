@@ -52,6 +52,21 @@ def every_option():
     }  # fmt: skip
 
 
+def unpaged(d, length=2, **options):
+    """K and V are laid out by head, so their strides hold the length."""
+    k, v = torch.empty(2, 2, length, d, dtype=BF16).transpose(1, 2)
+    ops.varlen_attention(torch.empty(2, 8, d, dtype=BF16), k, v, indices(2), **options)
+
+
+def masks():
+    return {"key_ranges": indices(2, 2, dtype=torch.int64), "tree_mask": torch.ones(2, 64, dtype=torch.bool)}
+
+
+def mrope():
+    x, table, cache = torch.empty(2, 2, 128, dtype=BF16), torch.empty(8, 64), torch.empty(4, 16, 2, 128, dtype=BF16)
+    ops.rope_and_store(x, x.clone(), None, indices(3, 2), table, table, cache, None, indices(2), axes=indices(64))
+
+
 def mla(heads=16, dtype=BF16, **options):
     q_nope, q_rope = torch.empty(2, heads, 576, dtype=dtype).split([512, 64], -1)
     latent, rope = torch.empty(4, 64, 1, 576, dtype=dtype).split([512, 64], -1)
@@ -89,6 +104,9 @@ CASES = {
     "prefill options": lambda: attention(
         True, F16, 64, index=torch.int64, window=300, sinks=torch.ones(8), softcap=30.0, return_lse=True
     ),
+    "prefill masked": lambda: attention(True, BF16, 128, **masks()),
+    "prefill unpaged": lambda: unpaged(72, causal=False),
+    "prefill unpaged, longer": lambda: unpaged(72, length=4099, causal=False),
     "mla": mla,
     "mla of 128 heads": lambda: mla(heads=128),
     "mla of several queries": lambda: mla(dtype=F16, cu_seqlens_q=indices(3, dtype=torch.uint32), return_lse=True),
@@ -97,6 +115,7 @@ CASES = {
     "copy float8": lambda: copies(F8),
     "store": lambda: elementwise(BF16),
     "rope and merge": rope_and_merge,
+    "mrope": mrope,
 }
 SM_90_CASES = {  # each takes code or settings that no case above does
     "prefill 64": lambda: attention(True, BF16, 64),
@@ -180,6 +199,7 @@ def main():
         report = {
             "case": name,
             "kernels": [kernel.name for kernel in kernels],
+            "hashes": [kernel.hash for kernel in kernels],
             "spare_shared_bytes": gpu.shared_bytes - max(kernel.metadata.shared for kernel in kernels),
             "tensor_columns": max(kernel.metadata.tmem_size or 0 for kernel in kernels),
             "spilled_bytes": max(int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1]) for kernel in kernels),

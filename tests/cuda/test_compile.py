@@ -58,9 +58,17 @@ def test_the_rewrite_of_the_ptx_can_be_turned_off(monkeypatch):
     assert not reports_of(90, "decode")["decode"]["hinted"]
 
 
+def test_no_length_of_unpaged_keys_is_compiled_in():
+    reports = reports_of(80, "prefill unpaged", "prefill unpaged, longer")
+    assert reports["prefill unpaged"]["hashes"] == reports["prefill unpaged, longer"]["hashes"]
+
+
 def test_hopper_kernels():
     reports = compiled(90)
     assert reports["decode"]["hinted"] and reports["mla of several queries"]["hinted"]
+    assert (
+        reports["prefill masked"]["kernels"] == reports["prefill unpaged"]["kernels"] == ["attend_tiles", "join_tiles"]
+    )
     assert reports["prefill invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
     for case in HOPPER_CASES:
         report = reports[case]

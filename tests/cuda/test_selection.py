@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.backend import BF16, F8, F16, F32, only
-from tests.cases import attention_case, check_attention, operator_of, strided
+from tests.cases import attention_case, check_attention, operator_of, strided, varlen_case
 from tests.cuda.test_hopper import wide_mla_case
 
 pytestmark = only("cuda")
@@ -28,6 +28,9 @@ def prefill_case(**settings):
         (lambda: prefill_case(cache_dtype=F8), "attend_tiles", "attend_tiles"),
         (lambda: prefill_case(batch_invariant=True), "attend_tiles", "attend_tiles"),
         (lambda: prefill_case() | {"query": strided(prefill_case()["query"])}, "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(key_ranges=torch.ones(10, 2).int()), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(tree_mask=torch.ones(10, 7).bool()), "attend_tiles", "attend_tiles"),
+        (lambda: varlen_case([40, 7], [3, 7], d=128), "attend_tiles", "attend_tiles"),
         (lambda: attention_case([40, 7], d=128), "attend_shares", "attend_shares"),
         (lambda: wide_mla_case([40, 7], heads=32), "attend_shares", "attend_shares"),
         (lambda: wide_mla_case([40, 7], heads=64), "mla", "attend_shares"),
@@ -60,7 +63,7 @@ def test_a_hopper_gpu_warns_once_of_a_triton_that_it_does_not_know(backend, laun
 
 def test_check_names_each_kernel_and_why_not_a_faster_one(backend, expects_hopper, check):
     cases = re.findall(r" ok\n +served by (.*)\n(?: +the faster Hopper kernel needs (.*))?", check("cuda:0")[1])
-    assert len(cases) == 9
+    assert len(cases) == 12
     decode, prefill, alibi, mla = cases[4:8]
     assert decode == ("attend_shares, join_shares", "")
     if expects_hopper:

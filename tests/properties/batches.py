@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from npu_paged_ops.testing import hostile_cache
 from tests import oracle
-from tests.cases import attention_case, ints, mla_case, nans, randn, random_bits, rope_tables
+from tests.cases import attention_case, ints, mla_case, nans, randn, random_bits, rope_tables, varlen_case
 from tests.properties.layouts import placed, placed_together, scattered, some_layout
 
 
@@ -122,17 +122,29 @@ class Batch:
         lengths, copies = self._lengths()
         query_lens = self._query_lens(lengths, copies) if m.ragged else None
         padding = max(self.pick([0, 0, 1, 3]), self.least - sum(query_lens)) if m.ragged else 0
+        if build is not varlen_case:
+            settings.update(page=m.page, width=self._width(lengths))
         case = build(
-            lengths * copies, query_lens, heads=m.heads, page=m.page, dtype=m.dtype, index_dtype=torch.int64,
-            width=self._width(lengths), padding=padding, **settings, **m.options,
+            lengths * copies, query_lens, heads=m.heads, dtype=m.dtype, index_dtype=torch.int64, padding=padding,
+            **settings, **m.options,
         )  # fmt: skip
-        return case | {name: self._index(name, case[name]) for name in ("context_lens", "cu_seqlens_q") if name in case}
+        indices = "context_lens", "cu_seqlens_q", "cu_seqlens_k"
+        return case | {name: self._index(name, case[name]) for name in indices if name in case}
+
+    def _key_ranges(self, tokens, longest):
+        """Anywhere, or nearly shared, so that tiles need no mask. Some are wild."""
+        ranges = torch.randint(longest + 3, (tokens, 2))
+        if self.pick([True, False]):
+            ranges = ranges % 5 + ints([longest // 5, longest * 4 // 5])
+        wild = ints(extremes(self.m.index_dtypes["key_ranges"], 5), torch.int64)
+        spoiled = torch.rand(tokens, 2) < self.pick([0.0, 0.1])
+        return self._index("key_ranges", torch.where(spoiled, wild[torch.randint(len(wild), (tokens, 2))], ranges))
 
     def paged_prefill(self):
         m = self.m
         case = self._attention(attention_case, kv_heads=m.kv_heads, d=m.d, dv=m.dv)
         k, v = (case[name].to(dtype) for name, dtype in zip(("key_cache", "value_cache"), m.cache_dtypes, strict=True))
-        table, tokens = case["block_table"], len(case["query"])
+        table = case["block_table"]
         if "value_block_table" in m.extras:
             moved = torch.randperm(len(v) + (2 if m.cache_joint is None else 0))
             pool = nans(len(moved), *v.shape[1:], dtype=v.dtype)
@@ -142,7 +154,22 @@ class Batch:
             v, case["value_block_table"] = pool, self._table("value_block_table", ids, len(pool))
         case["key_cache"], case["value_cache"] = self._caches(k, v)
         case |= {"query": self._rows("query", case["query"]), "block_table": self._table("block_table", table, len(k))}
+        return case | self._options(len(case["query"]), case["context_lens"].tolist())
 
+    paged_decode = paged_prefill
+
+    def varlen_attention(self):
+        m = self.m
+        case = self._attention(varlen_case, kv_heads=m.kv_heads, d=m.d, dv=m.dv)
+        case |= {name: self._rows(name, case[name]) for name in ("query", "key", "value")}
+        return case | self._options(len(case["query"]), case["cu_seqlens_k"].long().diff().tolist())
+
+    def _options(self, tokens, lengths):
+        m, case, longest = self.m, {}, max(lengths, default=0)
+        if "key_ranges" in m.extras:
+            case["key_ranges"] = self._key_ranges(tokens, longest)
+        if "tree_mask" in m.extras:
+            case["tree_mask"] = scattered(self.pick, torch.rand(tokens, self.pick([128, 20, 3, 1])) < 0.6)
         if "scale" in m.extras:
             case["scale"] = m.extras["scale"] * m.d**-0.5
         if "sinks" in m.extras:
@@ -150,15 +177,13 @@ class Batch:
         if "alibi_slopes" in m.extras:
             case["alibi_slopes"] = scattered(self.pick, torch.rand(m.heads) / 16)
         if "bias" in m.extras:
-            keys = max(case["context_lens"].tolist(), default=0) + self.pick([0, 1, 9])
+            keys = longest + self.pick([0, 1, 9])
             bias = randn(tokens, self.pick([1, m.heads]), keys, dtype=m.extras["bias"])
             bias.masked_fill_(torch.rand(bias.shape) < self.pick([0.1, 0.0, 0.9]), -math.inf)
             case["bias"] = placed(bias, some_layout(self.pick, 3, self.pick([True, False])))
         if self._gives("out"):
             case["out"] = self._rows("out", nans(tokens, m.heads, m.dv, dtype=m.dtype))
         return case | self._scales()
-
-    paged_decode = paged_prefill
 
     def mla_decode(self):
         m = self.m
@@ -234,7 +259,11 @@ class Batch:
         tables = rope_tables(rows, 2 * m.half, m.table_dtype)
         cos, sin = self._fused("tables", tables, 1) if m.fused else [self._rows("tables", x) for x in tables]
         positions = self.pick([torch.randint(rows, (tokens,)), torch.arange(tokens) % rows])
-        return {"positions": self._index("positions", positions), "cos": cos, "sin": sin}
+        case = {"cos": cos, "sin": sin}
+        if count := m.extras.get("axes"):
+            positions = torch.randint(rows, (count, tokens))
+            case["axes"] = self._index("axes", torch.randint(count, (m.half,)))
+        return case | {"positions": self._index("positions", positions)}
 
     def rope(self):
         m, tokens = self.m, self._tokens(self.m.heads, self.m.d)

@@ -13,7 +13,7 @@ from tests.properties.layouts import is_poison
 
 ERRORS = {
     "block_table": IndexError, "value_block_table": IndexError, "slot_mapping": IndexError, "positions": IndexError,
-    "context_lens": ValueError, "cu_seqlens_q": ValueError, "seq_starts": ValueError,
+    "context_lens": ValueError, "cu_seqlens_q": ValueError, "cu_seqlens_k": ValueError, "seq_starts": ValueError,
 }  # fmt: skip
 
 
@@ -24,7 +24,7 @@ class Damage(NamedTuple):
     two owners, and no one entry is at fault. Then a kernel need only stay inside its tensors.
     """
 
-    entries: dict[str, list[int]]  # along the first axis of each argument with a wild value
+    entries: dict[str, list[int]]  # the sequences or tokens, of each argument with a wild value
     victims: set[int]
     out_of_order: bool = False
 
@@ -46,7 +46,19 @@ def capacity(case):
 
 
 def _is_offsets(case, name):
-    return name == "cu_seqlens_q" or (name == "context_lens" and "cumsum" in case)
+    return name.startswith("cu_seqlens") or (name == "context_lens" and "cumsum" in case)
+
+
+def _columns_in_use(case, b):
+    """Of sequence b's row of a table. Key ranges may leave out those at either end."""
+    if "key_ranges" not in case:
+        return range(case["block_table"].shape[1])
+    (first, stop), length = case["cu_seqlens_q"][b : b + 2].tolist(), case["context_lens"].tolist()[b]
+    window, page, seen = case.get("window", 2**31), blocks_and_page(case)[1], []
+    for i, (lo, hi) in enumerate(case["key_ranges"][first:stop].tolist(), length - (stop - first)):
+        keys = range(max(lo, 0, i - window + 1), min(hi, length, i + (1 if case.get("causal", True) else window)))
+        seen += [*keys[:1], *keys[-1:]]
+    return range(min(seen) // page, max(seen) // page + 1) if seen else range(0)
 
 
 def _allowed(case, name):
@@ -54,7 +66,8 @@ def _allowed(case, name):
     x = case[name].long()
     if name.endswith("block_table"):
         blocks = blocks_and_page(case, "value_cache" if name.startswith("value") else "key_cache")[0]
-        return {tuple(at): blocks - 1 for at in ((x >= 0) & (x < blocks)).nonzero().tolist()}
+        entries, used = ((x >= 0) & (x < blocks)).nonzero().tolist(), [_columns_in_use(case, b) for b in range(len(x))]
+        return {(b, column): blocks - 1 for b, column in entries if column in used[b]}
     if name == "seq_starts":
         lengths = case["context_lens"].long().diff() if "cumsum" in case else case["context_lens"]
         return {(b,): capacity(case) - length for b, length in enumerate(lengths.tolist()) if length}
@@ -67,6 +80,8 @@ def _allowed(case, name):
         top = blocks * page - 1
     else:
         top = len(case["cos"]) - 1
+        if "axes" in case:
+            return {(axis, token): top for axis in range(x.shape[0]) for token in range(x.shape[1])}
     return {(i,): top for i in range(len(x))}
 
 
@@ -81,7 +96,8 @@ def spoil(draw, case):
     for name in draw(st.lists(st.sampled_from(list(allowed)), min_size=1, max_size=2, unique=True)):
         x, offsets = case[name], _is_offsets(case, name)
         places = draw(st.lists(st.sampled_from(list(allowed[name])), min_size=1, max_size=2, unique=True))
-        damage.entries[name] = [at[0] for at in places]
+        axis = -1 if name == "positions" else 0
+        damage.entries[name] = [at[axis] for at in places]
         if offsets and draw(st.integers(0, 3)) == 3:
             for at in places:
                 _put(x, at, draw(st.integers(0, allowed[name][at])))
@@ -92,5 +108,5 @@ def spoil(draw, case):
             top, highest = allowed[name][at], torch.iinfo(x.dtype).max
             far = [n for n in extremes(x.dtype, x[at].item()) if n > top or (n < 0 and name != "slot_mapping")]
             _put(x, at, draw(st.one_of(st.sampled_from(far), st.just(top + 1), st.integers(top + 1, highest))))
-            damage.victims.update([at[0] - 1, at[0]] if offsets else [at[0]])
+            damage.victims.update([at[0] - 1, at[0]] if offsets else [at[axis]])
     return damage

@@ -18,8 +18,8 @@ def _attention(before, case, result, damage):
     expected = expected_of({name: x for name, x in before.items() if name not in ("out", "return_lse")})
     results = result if "return_lse" in case else (result,)
     assert results[0] is case.get("out", results[0])
-    batch, tokens = len(case["block_table"]), len(expected.out)
-    offsets = before["cu_seqlens_q"].tolist() if "cu_seqlens_q" in case else range(batch + 1)
+    tokens = len(expected.out)
+    offsets = before["cu_seqlens_q"].tolist() if "cu_seqlens_q" in case else range(tokens + 1)
     right = torch.ones(tokens, dtype=torch.bool)
     for b, (start, stop) in enumerate(itertools.pairwise([*offsets, tokens])):  # the padding comes last
         right[start:stop] = b not in damage.victims
@@ -68,7 +68,8 @@ def _store(before, case, result, damage, names=("key", "value")):
 
 
 def _rotated(before, name):
-    return oracle.rope(before[name], before["positions"], before["cos"], before["sin"], style=before["style"])
+    rotation = before["positions"], before["cos"], before["sin"]
+    return oracle.rope(before[name], *rotation, style=before["style"], axes=before.get("axes"))
 
 
 def _assert_rotated(actual, before, source, target, damage):
@@ -108,6 +109,7 @@ JUDGES = {
     "paged_cache_store": (_store, ["key_cache", "value_cache"]),
     "paged_decode": (_attention, ["out"]),
     "paged_prefill": (_attention, ["out"]),
+    "varlen_attention": (_attention, ["out"]),
     "mla_decode": (_attention, ["out"]),
     "merge_attention": (_merge, []),
     "rope": (_rope, ["out"]),

@@ -27,6 +27,8 @@ def some_layout(pick, rank, aligned, *, first_axis_outermost=False):
 
 
 def _poison(dtype):
+    if dtype == torch.bool:
+        return torch.tensor(True)
     return torch.tensor(math.nan if dtype.is_floating_point else -128 if dtype.itemsize == 1 else 2**31 - 1).to(dtype)
 
 

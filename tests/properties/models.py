@@ -16,6 +16,7 @@ LONG_ROWS = [9000, 23000]  # more than an NPU's buffer holds; a GPU would unroll
 
 _INDICES = (
     "block_table", "value_block_table", "context_lens", "cu_seqlens_q", "seq_starts", "slot_mapping", "positions",
+    "cu_seqlens_k", "key_ranges", "axes",
 )  # fmt: skip
 _ROWS = ("query", "key", "value", "out", "tables")
 
@@ -56,6 +57,10 @@ def _some(r, chance, **options):
     return {name: value for name, value in options.items() if r.random() < chance}
 
 
+def _some_served(r, backend, chance, **options):
+    return {name: value for name, value in _some(r, chance, **options).items() if name not in backend.lacks}
+
+
 def _scales(r, chance):
     return _some(r, chance, **{name: r.choice(["number", "one", "each"]) for name in ("k_scale", "v_scale")})
 
@@ -89,7 +94,19 @@ def paged_decode(r, backend):
 
 
 def paged_prefill(r, backend):
-    return _attention(r, backend, ragged=True, usual=r.random() < 0.55)
+    usual = r.random() < 0.55
+    m = _attention(r, backend, ragged=True, usual=usual)
+    m.extras |= _some_served(r, backend, 0.2 if usual else 0.6, key_ranges=True, tree_mask=True)
+    return m
+
+
+def varlen_attention(r, backend):
+    m = _attention(r, backend, ragged=True, usual=r.random() < 0.3)
+    m.page = 1
+    m.options.pop("kv_layout", None)
+    m.extras = {name: x for name, x in m.extras.items() if name not in ("value_block_table", "k_scale", "v_scale")}
+    m.extras |= _some(r, 0.5, key_ranges=True)
+    return m
 
 
 def mla_decode(r, backend):
@@ -138,21 +155,22 @@ def paged_cache_store(r, backend):
     return m
 
 
-def _rotating(r, m):
+def _rotating(r, backend, m):
     m.half = r.choice([m.d // 2, m.d // 2, m.d // 4, min(m.d // 2, 1)])
     m.table_dtype = r.choice([m.dtype, F32])
     m.options["style"] = r.choice(["neox", "gptj"])
+    m.extras |= _some_served(r, backend, 0.4, axes=r.choice([3, 3, 1, 4]))
     return m
 
 
 def rope(r, backend):
-    m = _rotating(r, _rows(r, backend))
+    m = _rotating(r, backend, _rows(r, backend))
     m.in_place = r.random() < 0.3
     return m
 
 
 def rope_and_store(r, backend):
-    return _rotating(r, _store(r, backend))
+    return _rotating(r, backend, _store(r, backend))
 
 
 def merge_attention(r, backend):

@@ -24,7 +24,7 @@ from tests.properties.layouts import Watch
 ASKED = int(os.environ.get("NPU_PAGED_OPS_EXAMPLES", 0))
 SHARES = {
     "paged_prefill": 6, "paged_cache_load": 2, "paged_decode": 4, "paged_cache_store": 2, "mla_decode": 2, "rope": 1,
-    "rope_and_store": 2, "merge_attention": 1,
+    "rope_and_store": 2, "merge_attention": 1, "varlen_attention": 2,
 }  # fmt: skip
 CALLS = {"valid": 10, "wild": 5}  # in an item; past ten, Hypothesis would spend them on variations of those before
 ROUNDS = max(-(-ASKED // (CALLS["valid"] * sum(SHARES.values()))), 1)

@@ -63,6 +63,12 @@ def _attention() -> list[Case]:
             ops.paged_prefill, "the causal mask is aligned bottom-right", [1.5, 2], [log(4), log(5)],
             query=_rows(0, 0), **_ramp(5), cu_seqlens_q=torch.tensor([0, 2]), **options,
         ),
+        case(  # the keys 2, 3 and 4, then 3 and 4, then 6
+            ops.varlen_attention, "two sequences, with key ranges", [3, 3.5, 6], [log(3), log(2), 0],
+            query=_rows(0, 0, 0), key=_rows(*range(7)), value=_rows(*range(7)), cu_seqlens_q=torch.tensor([0, 2, 3]),
+            cu_seqlens_k=torch.tensor([0, 5, 7]), key_ranges=torch.tensor([[2, 9], [3, 5], [1, 2]]), causal=False,
+            **options,
+        ),
         case(  # weights 2^t (t + 1): 1, 4, 12
             ops.mla_decode, "both parts of the score", [28 / 17], [log(17)],
             q_nope=_rows(log(2) / 8), q_rope=_rows(1), latent_cache=latent_cache, rope_cache=rope_cache,

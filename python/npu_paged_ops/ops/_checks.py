@@ -14,6 +14,7 @@ STORED_DTYPES = (*DATA_DTYPES, torch.int8, FLOAT8)
 PER_HEAD_DTYPES = (*DATA_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64, torch.uint32)
 MAX_HEAD_SIZE = 576
+MAX_TREE_SIZE = 128
 NOT_FOR_MLA = ", but MLA takes no float8 cache"
 NO_KV_LAYOUT = ". This operator has no kv_layout: pass an [N, Hk, P, D] cache as its .transpose(1, 2)"
 

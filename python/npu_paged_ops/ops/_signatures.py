@@ -25,6 +25,7 @@ class Axes(NamedTuple):
 
     firsts: Sequence[Sequence[str]]  # groups of tensors, whose first axes change together
     lasts: Sequence[str] = ()  # tensors whose last axes change, each by itself
+    transposed: Sequence[str] = ()  # tensors whose last axes change with their group, in place of their first
 
 
 class Schema(NamedTuple):
@@ -92,7 +93,7 @@ class _Pattern:
         first = {name: start for (name, x), start in zip(tensors.items(), starts, strict=True) if x.dim()}
         against = [end] * end  # the axis that each is measured against; `end` stands for 0
         for group in axes.firsts:
-            members = [first[name] for name in group if name in first]
+            members = [first[x] + (tensors[x].dim() - 1) * (x in axes.transposed) for x in group if x in first]
             for axis in members:
                 against[axis] = members[0]
         self._stride_bits: list[int] = []
@@ -101,7 +102,7 @@ class _Pattern:
             if name in axes.lasts and name in first:
                 against[first[name] + x.dim() - 1] = first[name] + x.dim() - 1
             # Kernels are compiled for a cache's strides, and for whether other rows of data can be moved in 16 bytes.
-            alignment = 0 if name in axes.lasts or x.dim() < 2 else 15
+            alignment = 0 if name in axes.lasts or name in axes.transposed or x.dim() < 2 else 15
             self._stride_bits += [-1 if is_cache(name) or i == x.dim() - 1 else alignment for i in range(x.dim())]
             self._address_bits.append(alignment)
         self._against = operator.itemgetter(*against, end, end)

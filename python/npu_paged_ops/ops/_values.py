@@ -60,6 +60,12 @@ def _blocks_alternate(a: Tensor, b: Tensor) -> bool:
     return abs(a.data_ptr() - b.data_ptr()) == step == b.stride(0) * b.itemsize
 
 
+def query_places(lengths: Tensor, query_lens: Tensor) -> tuple[Tensor, Tensor]:
+    """The sequence of each query that has one, and its position there."""
+    sequence = torch.repeat_interleave(query_lens)
+    return sequence, torch.arange(len(sequence), device="cpu") + (lengths - query_lens.cumsum(0))[sequence]
+
+
 def query_lens(cu_seqlens_q: Tensor, tokens: int) -> Tensor:
     starts = on_host(cu_seqlens_q)
     _refuse("cu_seqlens_q", starts, starts[:1] != 0, "0", ValueError)

@@ -34,6 +34,8 @@ def paged_prefill(
     out: Tensor | None = None,  # [T, H, Dv]
     return_lse: bool = False,
     batch_invariant: bool = False,
+    key_ranges: Tensor | None = None,  # [T, 2]
+    tree_mask: Tensor | None = None,  # [T, M]
 ) -> Any:
     """Attention of each sequence's last tokens over its cached ones. Returns `out`, or `(out, lse)`.
 
@@ -44,18 +46,23 @@ def paged_prefill(
         s = softcap * tanh(s / softcap)
         s = s - alibi_slopes[h] * |i - j| + bias[t, h, j]
         s = -inf unless |i - j| < window, and j <= i where `causal`
+        s = -inf unless key_ranges[t, 0] <= j < key_ranges[t, 1]
         lse = log(sum_j exp(s) + exp(sinks[h]))      float32 [T, H]
         out = v_scale * sum_j exp(s - lse) * v
 
     A row that sees no key, or belongs to no sequence, gets 0 and an LSE of -inf, or of its sink. `k_scale` and
     `v_scale` are floats, or floating tensors of 1 or Hk values. `value_block_table` gives V its own pages. "HND" caches
     are [N, Hk, P, D]. With `batch_invariant`, a sequence's bits do not depend on the rest of the batch.
+
+    In a sequence of n <= M queries, the bool `tree_mask[t, c]` says whether query t may see the c-th of the last n
+    keys. It hides no older key, and a longer sequence ignores it. M is at most 128.
     """
     _arguments.tensor("cu_seqlens_q", cu_seqlens_q)
     return _attend(query, key_cache, value_cache, block_table, context_lens, out, return_lse, {
         "scale": scale, "window": window, "sinks": sinks, "alibi_slopes": alibi_slopes, "softcap": softcap,
         "bias": bias, "k_scale": k_scale, "v_scale": v_scale, "value_block_table": value_block_table,
         "kv_layout": kv_layout, "batch_invariant": batch_invariant, "cu_seqlens_q": cu_seqlens_q, "causal": causal,
+        "key_ranges": key_ranges, "tree_mask": tree_mask,
     })  # fmt: skip
 
 
@@ -122,7 +129,7 @@ def _attend(
 
 
 class AttentionProblem(NamedTuple):
-    """What prefill, decode and MLA ask of a backend. A field that has a default is a feature: see `_backend`."""
+    """What every dense attention call asks of a backend. A field that has a default is a feature: see `_backend`."""
 
     query: Tensor
     key_cache: Tensor
@@ -148,6 +155,11 @@ class AttentionProblem(NamedTuple):
     kv_layout: str = "NHD"
     q_rope: Tensor | None = None  # MLA's, which adds q_rope.rope to the score. Its two caches are both the latent
     rope_cache: Tensor | None = None
+    key_ranges: Tensor | None = None
+    tree_mask: Tensor | None = None
+    key: Tensor | None = None  # unpaged. The caches are then these as pages of one token, with no table or lengths
+    value: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
 
     def visible(self, position: Any, length: Any) -> tuple[Any, Any]:
         """The query at `position` sees those of `length` keys with lo <= j < hi. It takes ints or tensors.
@@ -156,6 +168,11 @@ class AttentionProblem(NamedTuple):
         """
         lo, hi = (0, length) if self.window is None else (position - self.window + 1, position + self.window)
         return lo, position + 1 if self.causal else hi
+
+    def visible_within(self, key_ranges: Tensor, position: Tensor, length: Any) -> tuple[Tensor, Tensor]:
+        """`visible`, cut to the keys and to the queries' int64 ranges. Both bounds may fall, and lo may pass hi."""
+        lo, hi = self.visible(position, length)
+        return key_ranges[:, 0].clamp(min=lo).clamp(min=0), key_ranges[:, 1].clamp(max=hi).clamp(max=length)
 
     @property
     def score_factor(self) -> float:
@@ -178,25 +195,29 @@ def _check(call: AttentionProblem) -> None:
     _checks.same_dtype("value_cache", call.value_cache, "query", query, also=_checks.FLOAT8)
     one_table = call.value_block_table is None
     kv_heads, d, dv = _checks.cache_pair(call.key_cache, call.value_cache, call.kv_layout, one_table=one_table)
-    _checks.same_size("head size", "query", query.shape[2], "key_cache", d)
-    for name, size in (("key_cache", d), ("value_cache", dv)):
-        if surely(size > _checks.MAX_HEAD_SIZE):
-            raise ValueError(f"{name} must have a head size of at most {_checks.MAX_HEAD_SIZE}, got {size}")
-    if surely(query.shape[1] % kv_heads != 0):
-        raise ValueError(f"query must have a multiple of key_cache's {kv_heads} heads, got {query.shape[1]}")
+    check_heads(query, kv_heads, "key_cache", d, "value_cache", dv)
 
     _checks.sequences("query", query, call.block_table, call.context_lens, call.cu_seqlens_q)
     if call.value_block_table is not None:
         _checks.index("value_block_table", call.value_block_table, "B, pages")
         batch = call.block_table.shape[0]
         _checks.same_size("batch size", "value_block_table", call.value_block_table.shape[0], "block_table", batch)
-    _check_options(call)
+    check_options(call)
     _checks.scale("k_scale", call.k_scale, call.k_scale_number, kv_heads)
     _checks.scale("v_scale", call.v_scale, call.v_scale_number, kv_heads)
     _checks.attention_outputs(call.out, call.lse, "query", query, "value_cache", dv)
 
 
-def _check_options(call: AttentionProblem) -> None:
+def check_heads(query: Tensor, kv_heads: int, key_name: str, d: int, value_name: str, dv: int) -> None:
+    _checks.same_size("head size", "query", query.shape[2], key_name, d)
+    for name, size in ((key_name, d), (value_name, dv)):
+        if surely(size > _checks.MAX_HEAD_SIZE):
+            raise ValueError(f"{name} must have a head size of at most {_checks.MAX_HEAD_SIZE}, got {size}")
+    if surely(query.shape[1] % kv_heads != 0):
+        raise ValueError(f"query must have a multiple of {key_name}'s {kv_heads} heads, got {query.shape[1]}")
+
+
+def check_options(call: AttentionProblem) -> None:
     tokens, heads, _ = call.query.shape
     _checks.finite("scale", call.scale)
     _checks.finite("softcap", call.softcap)
@@ -212,6 +233,15 @@ def _check_options(call: AttentionProblem) -> None:
         _checks.same_size("row count", "bias", call.bias.shape[0], "query", tokens)
         if surely(call.bias.shape[1] != 1):
             _checks.same_size("head count (or 1)", "bias", call.bias.shape[1], "query", heads)
+    if call.key_ranges is not None:
+        _checks.index("key_ranges", call.key_ranges, "T, 2")
+        _checks.shape("key_ranges", call.key_ranges, (tokens, 2), "query")
+    if call.tree_mask is not None:
+        _checks.dtype("tree_mask", call.tree_mask, (torch.bool,))
+        _checks.rank("tree_mask", call.tree_mask, "T, M")
+        _checks.same_size("row count", "tree_mask", call.tree_mask.shape[0], "query", tokens)
+        if surely((columns := call.tree_mask.shape[1]) > _checks.MAX_TREE_SIZE):
+            raise ValueError(f"tree_mask must have at most {_checks.MAX_TREE_SIZE} columns, got {columns}")
 
 
 def check_values(call: AttentionProblem) -> None:
@@ -226,13 +256,25 @@ def check_values(call: AttentionProblem) -> None:
     query_lens = torch.ones_like(lengths)
     if call.cu_seqlens_q is not None:
         query_lens = _values.query_lens(call.cu_seqlens_q, len(call.query))
-    oldest = torch.as_tensor(call.visible(lengths - query_lens, lengths)[0], device="cpu").expand_as(lengths)
+    starts, stops = _keys_in_use(call, lengths, query_lens)
     for name, (table, cache) in tables.items():
-        _values.pages(name, table, oldest.clamp(min=0), torch.where(query_lens > 0, lengths, 0), cache)
+        _values.pages(name, table, starts, stops, cache)
+
+
+def _keys_in_use(call: AttentionProblem, lengths: Tensor, query_lens: Tensor) -> tuple[Tensor, Tensor]:
+    """For each sequence, the first key that a query sees, and the one after the last."""
+    if call.key_ranges is None:
+        oldest = torch.as_tensor(call.visible(lengths - query_lens, lengths)[0], device="cpu").expand_as(lengths)
+        return oldest.clamp(min=0), torch.where(query_lens > 0, lengths, 0)
+    sequence, position = _values.query_places(lengths, query_lens)
+    lo, hi = call.visible_within(_values.on_host(call.key_ranges[: len(sequence)]), position, lengths[sequence])
+    sees = lo < hi
+    starts = lengths.scatter_reduce(0, sequence[sees], lo[sees], "amin")
+    return starts, torch.zeros_like(lengths).scatter_reduce(0, sequence[sees], hi[sees], "amax")
 
 
 def _axes(call: AttentionProblem) -> Axes:
-    tokens, tables = ["query", "out", "lse", "bias"], ["block_table", "value_block_table"]
+    tokens, tables = ["query", "out", "lse", "bias", "key_ranges", "tree_mask"], ["block_table", "value_block_table"]
     sequences = [*tables, "context_lens", "cu_seqlens_q"]
     rows = [tokens + sequences] if call.cu_seqlens_q is None else [tokens, sequences]
     caches = [["key_cache", "value_cache"]] if call.value_block_table is None else [["key_cache"], ["value_cache"]]
@@ -242,8 +284,9 @@ def _axes(call: AttentionProblem) -> Axes:
 _OPERATOR = Operator(
     "paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, "
     "Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes, Tensor? bias, "
-    "Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, float? k_scale_number, float? v_scale_number, "
-    "float? scale, SymInt? window, float? softcap, bool causal, bool batch_invariant, str kv_layout) -> ()",
+    "Tensor? key_ranges, Tensor? tree_mask, Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, "
+    "float? k_scale_number, float? v_scale_number, float? scale, SymInt? window, float? softcap, bool causal, "
+    "bool batch_invariant, str kv_layout) -> ()",
     AttentionProblem,
     _check,
     check_values,

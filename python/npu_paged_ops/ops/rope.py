@@ -14,21 +14,24 @@ from npu_paged_ops.ops.cache import CACHES, StoreCall, check_store
 
 def rope(
     x: Tensor,  # [T, H, D]
-    positions: Tensor,  # [T]
+    positions: Tensor,  # [T], or [A, T] with `axes`
     cos: Tensor,  # [positions, R / 2]
     sin: Tensor,  # [positions, R / 2]
     *,
     style: str = "neox",
     out: Tensor | None = None,  # [T, H, D]
+    axes: Tensor | None = None,  # [R / 2]
 ) -> Tensor:
     """Rotates the first R channels of every head by its token's row of `cos` and `sin`; the rest pass through.
 
     A pair (a, b) becomes (a cos - b sin, b cos + a sin). "neox" pairs channels (i, i + R/2), "gptj" (2i, 2i + 1).
     The tables are in the dtype of `x`, or float32. `out=x` works in place.
+
+    With `axes` (M-RoPE), pair f of token t turns by row `positions[axes[f], t]` of the tables.
     """
-    _arguments.tensors({"x": x, "positions": positions, "cos": cos, "sin": sin}, {"out": out})
+    _arguments.tensors({"x": x, "positions": positions, "cos": cos, "sin": sin}, {"out": out, "axes": axes})
     out = _limits.new_output("x", x, x.shape) if out is None else out
-    _ROPE(x, positions, cos, sin, out, _arguments.text("style", style))
+    _ROPE(x, positions, cos, sin, axes, out, _arguments.text("style", style))
     return out
 
 
@@ -36,7 +39,7 @@ def rope_and_store(
     query: Tensor,  # [T, H, D]
     key: Tensor,  # [T, Hk, D]
     value: Tensor | None,  # [T, Hk, Dv]
-    positions: Tensor,  # [T]
+    positions: Tensor,  # [T], or [A, T] with `axes`
     cos: Tensor,  # [positions, R / 2]
     sin: Tensor,  # [positions, R / 2]
     key_cache: Tensor,  # [N, P, Hk, D]
@@ -47,6 +50,7 @@ def rope_and_store(
     k_scale: Scale = None,
     v_scale: Scale = None,
     kv_layout: str = "NHD",
+    axes: Tensor | None = None,  # [R / 2]
 ) -> None:
     """In one launch: rotates `query` in place, and stores the rotated `key`, and `value`. `key` is unchanged.
 
@@ -56,13 +60,13 @@ def rope_and_store(
     _arguments.tensors(
         {"query": query, "key": key, "positions": positions, "cos": cos, "sin": sin, "key_cache": key_cache,
          "slot_mapping": slot_mapping},
-        {"value": value, "value_cache": value_cache},
+        {"value": value, "value_cache": value_cache, "axes": axes},
     )  # fmt: skip
     k_tensor, k_number = _arguments.scale("k_scale", k_scale, key)
     v_tensor, v_number = _arguments.scale("v_scale", v_scale, key)
     (_TRACED if torch.compiler.is_compiling() else _ROPE_AND_STORE)(
-        query, key, value, positions, cos, sin, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, k_number,
-        v_number, _arguments.text("style", style), _arguments.text("kv_layout", kv_layout),
+        query, key, value, positions, cos, sin, axes, key_cache, value_cache, slot_mapping, k_tensor, v_tensor,
+        k_number, v_number, _arguments.text("style", style), _arguments.text("kv_layout", kv_layout),
     )  # fmt: skip
 
 
@@ -71,6 +75,7 @@ class RopeCall(NamedTuple):
     positions: Tensor
     cos: Tensor
     sin: Tensor
+    axes: Tensor | None
     out: Tensor  # may be x
     style: str
 
@@ -82,6 +87,7 @@ class RopeAndStoreCall(NamedTuple):
     positions: Tensor
     cos: Tensor
     sin: Tensor
+    axes: Tensor | None
     key_cache: Tensor
     value_cache: Tensor | None
     slot_mapping: Tensor
@@ -102,8 +108,10 @@ def _check_rotation(name: str, x: Tensor, call: RopeCall | RopeAndStoreCall) -> 
     _checks.choice("style", call.style, ("neox", "gptj"))
     _checks.dtype(name, x, _checks.DATA_DTYPES)
     _checks.data(name, x, "T, H, D")
-    _checks.index("positions", call.positions, "T")
-    _checks.same_size("token count", "positions", call.positions.shape[0], name, x.shape[0])
+    if call.axes is None and call.positions.dim() == 2:
+        raise ValueError(f"positions must have shape [T], or come with axes, got {list(call.positions.shape)}")
+    _checks.index("positions", call.positions, "T" if call.axes is None else "A, T")
+    _checks.same_size("token count", "positions", call.positions.shape[-1], name, x.shape[0])
     _checks.same_dtype("cos", call.cos, name, x, also=torch.float32)
     _checks.same_dtype("sin", call.sin, "cos", call.cos)
     _checks.data("cos", call.cos, "positions, R / 2")
@@ -114,6 +122,9 @@ def _check_rotation(name: str, x: Tensor, call: RopeCall | RopeAndStoreCall) -> 
             f"cos and sin must have at most {x.shape[2] // 2} columns, half the head size of {name}, "
             f"got {call.cos.shape[1]}"
         )
+    if call.axes is not None:
+        _checks.index("axes", call.axes, "R / 2")
+        _checks.shape("axes", call.axes, call.cos.shape[1:], "the columns of cos")
 
 
 def _check_rope(call: RopeCall) -> None:
@@ -138,6 +149,9 @@ def _check_rope_and_store(call: RopeAndStoreCall) -> None:
 def _check_positions(call: RopeCall | RopeAndStoreCall) -> None:
     rows = len(call.cos)
     _values.within("positions", _values.on_host(call.positions), 0, rows - 1, f"cos has {rows} rows", IndexError)
+    if call.axes is not None:
+        count = len(call.positions)
+        _values.within("axes", _values.on_host(call.axes), 0, count - 1, f"positions has {count} rows", IndexError)
 
 
 def _check_positions_and_slots(call: RopeAndStoreCall) -> None:
@@ -146,22 +160,24 @@ def _check_positions_and_slots(call: RopeAndStoreCall) -> None:
 
 
 _ROPE = Operator(
-    "rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, Tensor(a!) out, str style) -> ()",
+    "rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, Tensor? axes, Tensor(a!) out, str style) -> ()",
     RopeCall,
     _check_rope,
     _check_positions,
-    lambda call: Axes([["x", "positions", "out"], ["cos", "sin"]]),
+    lambda call: Axes([["x", "positions", "out"], ["cos", "sin"]], transposed=["positions"]),
     in_place={"out": ["x"]},
 ).overload
 
 _ROPE_AND_STORE = Operator(
     "rope_and_store(Tensor(a!) query, Tensor key, Tensor? value, Tensor positions, Tensor cos, Tensor sin, "
-    "Tensor(b!) key_cache, Tensor(c!)? value_cache, Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale, "
-    "float? k_scale_number, float? v_scale_number, str style, str kv_layout) -> ()",
+    "Tensor? axes, Tensor(b!) key_cache, Tensor(c!)? value_cache, Tensor slot_mapping, Tensor? k_scale, "
+    "Tensor? v_scale, float? k_scale_number, float? v_scale_number, str style, str kv_layout) -> ()",
     RopeAndStoreCall,
     _check_rope_and_store,
     _check_positions_and_slots,
-    lambda call: Axes([["query", "key", "value", "positions", "slot_mapping"], ["cos", "sin"], CACHES]),
+    lambda call: Axes(
+        [["query", "key", "value", "positions", "slot_mapping"], ["cos", "sin"], CACHES], transposed=["positions"]
+    ),
     alternating=CACHES,
 ).overload
 _TRACED = _numbers.traced(_ROPE_AND_STORE)

@@ -84,8 +84,7 @@ def _check_values(call: SparseMlaCall) -> None:
     query_lens = torch.ones_like(lengths)
     if call.cu_seqlens_q is not None:
         query_lens = _values.query_lens(call.cu_seqlens_q, len(call.q_nope))
-    sequence = torch.repeat_interleave(query_lens)  # of each row that has one
-    position = torch.arange(len(sequence), device="cpu") + (lengths - query_lens.cumsum(0))[sequence]
+    sequence, position = _values.query_places(lengths, query_lens)
     keys = _values.on_host(call.indices[: len(sequence)])
     listed = (keys >= 0) & (keys <= position[:, None])
     used = lengths.new_zeros(len(lengths), -(-max(lengths.tolist(), default=0) // page), dtype=torch.bool)

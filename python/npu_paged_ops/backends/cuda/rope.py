@@ -38,6 +38,10 @@ def _constants(
     return _Constants(max(heads, 1), d, half, pairs, rest, call.style == "gptj", rows, gpu.dependent_launch, store)
 
 
+def _table_integers(call: RopeCall | RopeAndStoreCall) -> dict[str, int]:
+    return {"positions": call.cos.shape[0]} | ({} if call.axes is None else {"axes": call.positions.shape[0]})
+
+
 def rope(call: RopeCall, gpu: Gpu) -> Plan:
     heads, row_bytes = call.x.shape[1], call.x.shape[2] * call.x.itemsize
     half, whole = (_constants(gpu, call.x, call, None, settings.TILE_BYTES // parts) for parts in (2, 1))
@@ -46,7 +50,7 @@ def rope(call: RopeCall, gpu: Gpu) -> Plan:
         rows = call.x.shape[0] * heads
         halved = settings.takes_half_tiles(rows * row_bytes, gpu)
         programs = (cdiv(rows, half.rows), 0) if halved else (0, cdiv(rows, whole.rows))
-        return Work({"query_rows": rows, "positions": call.cos.shape[0]}, programs)
+        return Work({"query_rows": rows, **_table_integers(call)}, programs)
 
     kernels = [Kernel(_rope, c, warps=4) for c in (half, whole)]
     return plan(call, gpu, ("x", "cos", "sin", "out"), kernels, work)
@@ -60,7 +64,7 @@ def rope_and_store(call: RopeAndStoreCall, gpu: Gpu) -> Plan:
     def work(call: RopeAndStoreCall) -> Work:
         integers, rows = cache.store_integers(call, store), call.query.shape[0] * heads
         key_tiles = cdiv(integers["rows"], store.rows)
-        integers |= {"query_rows": rows, "positions": call.cos.shape[0], "key_tiles": key_tiles}
+        integers |= {"query_rows": rows, **_table_integers(call), "key_tiles": key_tiles}
         return Work(integers, [key_tiles + cdiv(rows, c.rows)])
 
     data = ("query", "key", "value", "cos", "sin", "key_cache", "value_cache")
@@ -70,10 +74,33 @@ def rope_and_store(call: RopeAndStoreCall, gpu: Gpu) -> Plan:
 
 
 @triton.jit
-def _positions(t: Pointers, s: Strides, n: Numbers, token: tl.tensor, exists: tl.tensor) -> tl.tuple:
-    """Each row's position, and whether the tables have it."""
-    position = tl.load(at(t.positions, s.positions, token), exists, 0)
-    return position, exists & (position >= 0) & (position < n.positions.to(position.dtype))
+def _below(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return (x >= 0) & (x < count.to(x.dtype))
+
+
+@triton.jit
+def _positions(t: Pointers, s: Strides, n: Numbers, token: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Each row's position, and whether the tables have it.
+
+    With axes a row has several, so its token stands for them. All must be in the tables, and every axis must exist.
+    """
+    if t.axes is None:
+        position = tl.load(at(t.positions, s.positions, token), exists, 0)
+        valid = exists & (position >= 0) & (position < n.positions.to(position.dtype))
+    else:
+        position, valid = token, exists
+        for axis in range(n.axes):
+            given = tl.load(at2(t.positions, s.positions, tl.cast(axis, tl.int32), token), exists, 0)
+            valid &= _below(given, n.positions)
+        for start in tl.static_range(0, C.half, C.pairs):
+            pairs = start + tl.arange(0, C.pairs)
+            valid &= tl.min(_below(_axes(t, s, pairs, C), n.axes).to(tl.int32)) == 1
+    return position, valid
+
+
+@triton.jit
+def _axes(t: Pointers, s: Strides, pairs: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.load(at(t.axes, s.axes, pairs), pairs < C.half, 0)
 
 
 @triton.jit
@@ -96,8 +123,14 @@ def _rotate(
         else:
             a = tl.load(source + pairs, exists & (pairs < C.half), 0.0)
             b = tl.load(source + C.half + pairs, exists & (pairs < C.half), 0.0)
-        cos = tl.load(at(t.cos, s.cos, position)[:, None] + pairs, valid & (pairs < C.half), 0.0).to(tl.float32)
-        sin = tl.load(at(t.sin, s.sin, position)[:, None] + pairs, valid & (pairs < C.half), 0.0).to(tl.float32)
+        if t.axes is None:
+            cos = tl.load(at(t.cos, s.cos, position)[:, None] + pairs, valid & (pairs < C.half), 0.0).to(tl.float32)
+            sin = tl.load(at(t.sin, s.sin, position)[:, None] + pairs, valid & (pairs < C.half), 0.0).to(tl.float32)
+        else:
+            live = valid & (pairs < C.half)
+            rows = tl.load(at2(t.positions, s.positions, _axes(t, s, pairs, C), position[:, None]), live, 0)
+            cos = tl.load(at(t.cos, s.cos, rows) + pairs, live, 0.0).to(tl.float32)
+            sin = tl.load(at(t.sin, s.sin, rows) + pairs, live, 0.0).to(tl.float32)
         wide_a, wide_b = a.to(tl.float32), b.to(tl.float32)
         a, b = tl.fma(wide_a, cos, -(wide_b * sin)).to(dtype), tl.fma(wide_b, cos, wide_a * sin).to(dtype)
         if C.interleaved:
@@ -119,7 +152,7 @@ def _rotate_tile(
     rows = tile * C.rows + tl.arange(0, C.rows)
     token, head = split_rows(rows, C.heads)
     exists = rows < n.query_rows
-    position, valid = _positions(t, s, n, token, exists)
+    position, valid = _positions(t, s, n, token, exists, C)
     source, target = at2(x, x_strides, token, head), at2(out, out_strides, token, head)
     _rotate(t, s, source, target, position, exists, valid, None, False, PASS_THROUGH, C)
 
@@ -136,7 +169,7 @@ def _rope_and_store(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> Non
     begin(C)
     if tl.program_id(0) < n.key_tiles:
         to = cache.find_slots(t, s, n, tl.program_id(0), C.store)
-        position, valid = _positions(t, s, n, to.token, to.exists)
+        position, valid = _positions(t, s, n, to.token, to.exists, C)
         valid &= to.valid
         if t.value is not None:
             v = cache.read_values(t, s, to, C.store)

@@ -15,6 +15,7 @@ from torch import Tensor
 from npu_paged_ops.ops.attention import AttentionProblem
 from npu_paged_ops.ops.mla import MlaCall
 from npu_paged_ops.ops.sparse_mla import SparseMlaCall
+from npu_paged_ops.ops.varlen import VarlenCall
 
 CHUNK = 1 << 20  # elements of keys, or of scores, in hand at once: about what a processor's cache holds
 _MIN_ROWS = 256  # fewer rows than this make a slow matrix product
@@ -26,6 +27,7 @@ class _Chunk(NamedTuple):
     keys: slice  # all that those see
     shift: int  # row r is at position r + shift
     length: int  # of the context
+    query_count: int  # of the sequence
 
 
 def _gather(cache: Tensor, table_row: Tensor, start: int, stop: int, kv_heads: slice) -> Tensor:
@@ -36,6 +38,10 @@ def _gather(cache: Tensor, table_row: Tensor, start: int, stop: int, kv_heads: s
 
 
 def _read(call: AttentionProblem, seq: int, start: int, stop: int, kv_heads: slice) -> tuple[Tensor, Tensor]:
+    if call.cu_seqlens_k is not None:
+        first = int(call.cu_seqlens_k[seq].item())
+        rows = slice(first + start, first + stop)
+        return call.key_cache[rows, 0, kv_heads], call.value_cache[rows, 0, kv_heads]
     keys = _gather(call.key_cache, call.block_table[seq], start, stop, kv_heads)
     if call.rope_cache is not None:
         return torch.cat([keys, _gather(call.rope_cache, call.block_table[seq], start, stop, kv_heads)], -1), keys
@@ -48,12 +54,16 @@ def mla_decode(call: MlaCall) -> None:
     paged_attention(call.problem._replace(query=torch.cat([call.q_nope, call.q_rope], -1)))
 
 
+def varlen_attention(call: VarlenCall) -> None:
+    paged_attention(call.problem)
+
+
 def paged_attention(call: AttentionProblem) -> None:
     tokens, heads, d = call.query.shape
     kv_heads = call.key_cache.shape[2]
     if heads == 0:
         return
-    lengths = call.context_lens.tolist()
+    lengths = (call.context_lens if call.cu_seqlens_k is None else call.cu_seqlens_k.long().diff()).tolist()
     offsets = list(range(tokens + 1)) if call.cu_seqlens_q is None else call.cu_seqlens_q.tolist()
     dtype = working_dtype(call.query.device)
     write_empty(call, slice(offsets[-1], tokens))
@@ -63,22 +73,26 @@ def paged_attention(call: AttentionProblem) -> None:
             length, shift = lengths[seq], lengths[seq] - stop_row
             keys_of = functools.partial(_keys_of, call, shift, length)
             blind = bisect.bisect(range(stop_row), 0, first_row, key=lambda row: keys_of(row).stop)
+            if blind == stop_row or (span := _span(call, shift, length, slice(blind, stop_row))) is None:
+                write_empty(call, slice(first_row, stop_row))
+                continue
             if blind > first_row:
                 write_empty(call, slice(first_row, blind))
-            if blind == stop_row:
-                continue
 
-            oldest = keys_of(blind).start
-            head_step = min(max(CHUNK // ((length - oldest) * max(d, stop_row - blind)), 1), kv_heads)
-            row_step = max(max(CHUNK // (head_step * (length - oldest)), _MIN_ROWS) * kv_heads // heads, 1)
+            oldest, count = span.start, span.stop - span.start
+            head_step = min(max(CHUNK // (count * max(d, stop_row - blind)), 1), kv_heads)
+            row_step = max(max(CHUNK // (head_step * count), _MIN_ROWS) * kv_heads // heads, 1)
             for head in range(0, kv_heads, head_step):
                 band = slice(head, min(head + head_step, kv_heads))
-                keys, values = (x.transpose(0, 1).to(dtype) for x in _read(call, seq, oldest, length, band))
+                keys, values = (x.transpose(0, 1).to(dtype) for x in _read(call, seq, oldest, span.stop, band))
                 for row in range(blind, stop_row, row_step):
                     rows = slice(row, min(row + row_step, stop_row))
-                    seen = slice(keys_of(rows.start).start, keys_of(rows.stop - 1).stop)
+                    if (seen := _span(call, shift, length, rows)) is None:
+                        write_empty(call, rows)
+                        continue
                     held = slice(seen.start - oldest, seen.stop - oldest)
-                    _attend_chunk(call, _Chunk(rows, seen, shift, length), band, keys[:, held], values[:, held])
+                    chunk = _Chunk(rows, seen, shift, length, stop_row - first_row)
+                    _attend_chunk(call, chunk, band, keys[:, held], values[:, held])
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
@@ -90,6 +104,21 @@ def working_dtype(device: torch.device) -> torch.dtype:
 def _keys_of(call: AttentionProblem, shift: int, length: int, row: int) -> slice:
     lo, hi = call.visible(row + shift, length)
     return slice(max(lo, 0), min(hi, length))
+
+
+def _ranges_of(call: AttentionProblem, shift: int, length: int, rows: slice) -> tuple[Tensor, Tensor]:
+    assert call.key_ranges is not None
+    positions = torch.arange(rows.start + shift, rows.stop + shift, device=call.query.device)
+    return call.visible_within(call.key_ranges[rows].long(), positions, length)
+
+
+def _span(call: AttentionProblem, shift: int, length: int, rows: slice) -> slice | None:
+    """From the first key that any of the rows sees to the last, or None if their ranges hide all."""
+    if call.key_ranges is None:
+        return slice(_keys_of(call, shift, length, rows.start).start, _keys_of(call, shift, length, rows.stop - 1).stop)
+    lo, hi = _ranges_of(call, shift, length, rows)
+    sees = lo < hi
+    return slice(int(lo[sees].min()), int(hi[sees].max())) if sees.any() else None
 
 
 def write_empty(call: AttentionProblem | SparseMlaCall, rows: slice) -> None:
@@ -110,7 +139,7 @@ def _attend_chunk(call: AttentionProblem, chunk: _Chunk, band: slice, k: Tensor,
     scores = (grouped @ k.mT).view(*q.shape[:2], -1)  # [heads, rows, keys]
     _adjust(call, scores, chunk, heads)
 
-    needs_lse = call.lse is not None or call.sinks is not None or call.bias is not None
+    needs_lse = any(x is not None for x in (call.lse, call.sinks, call.bias, call.key_ranges, call.tree_mask))
     weights = torch.softmax(scores, -1, out=None if needs_lse else scores)  # a second buffer would not stay in cache
     out = weighted_sum(weights.view(*grouped.shape[:2], -1), v).mul_(call.value_factor)
     if call.v_scale is not None:
@@ -119,7 +148,7 @@ def _attend_chunk(call: AttentionProblem, chunk: _Chunk, band: slice, k: Tensor,
 
     if needs_lse:
         lse = scores.logsumexp(-1, keepdim=True)
-        hidden = lse == -math.inf  # a bias can hide a whole row
+        hidden = lse == -math.inf  # a bias or a mask can hide a whole row
         if call.sinks is not None:  # a sink is one more key, whose value is 0. A huge `lse` is too coarse for its share
             sinks = call.sinks[heads, None, None]
             out *= torch.sigmoid(scores.amax(-1, keepdim=True) - sinks - weights.amax(-1, keepdim=True).log())
@@ -142,7 +171,7 @@ def _per_kv_head(scale: Tensor, band: slice) -> Tensor:
 
 def _adjust(call: AttentionProblem, scores: Tensor, chunk: _Chunk, heads: slice) -> None:
     """Soft cap, ALiBi, bias and masks, in place."""
-    rows, keys, shift, length = chunk
+    rows, keys, shift, length, query_count = chunk
     arange = functools.partial(torch.arange, device=scores.device)
     i = arange(rows.start + shift, rows.stop + shift)[:, None]
     if call.softcap is not None:
@@ -151,6 +180,17 @@ def _adjust(call: AttentionProblem, scores: Tensor, chunk: _Chunk, heads: slice)
         scores -= call.alibi_slopes[heads, None, None] * (i - arange(keys.start, keys.stop)).abs()
     if call.bias is not None:
         scores += call.bias.expand(-1, call.query.shape[1], -1)[rows, heads, keys].transpose(0, 1)
+
+    if call.tree_mask is not None and query_count <= call.tree_mask.shape[1]:
+        root = length - query_count  # the key of column 0
+        if (start := max(root, keys.start)) < keys.stop:
+            scores[..., start - keys.start :].masked_fill_(
+                ~call.tree_mask[rows, start - root : keys.stop - root], -math.inf
+            )
+    if call.key_ranges is not None:
+        (lo, hi), j = _ranges_of(call, shift, length, rows), arange(keys.start, keys.stop)
+        scores.masked_fill_((j < lo[:, None]) | (j >= hi[:, None]), -math.inf)
+        return
 
     first, last = (_keys_of(call, shift, length, row) for row in (rows.start, rows.stop - 1))
     for start, stop in (keys.start, last.start), (first.stop, keys.stop):  # every row sees the keys between these

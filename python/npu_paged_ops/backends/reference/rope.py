@@ -10,7 +10,11 @@ from .cache import paged_cache_store
 
 def _rotated(x: Tensor, call: RopeCall | RopeAndStoreCall) -> Tensor:
     half, positions = call.cos.shape[1], call.positions.long()
-    cos, sin = call.cos[positions, None].float(), call.sin[positions, None].float()  # [T, 1, R / 2]
+    tables = call.cos, call.sin
+    if call.axes is None:
+        cos, sin = (table[positions, None].float() for table in tables)  # [T, 1, R / 2]
+    else:
+        cos, sin = (table.gather(0, positions[call.axes.long()].T)[:, None].float() for table in tables)
     if call.style == "neox":
         first, second = slice(0, half), slice(half, 2 * half)
     else:

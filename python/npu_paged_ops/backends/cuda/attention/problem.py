@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ from ..runtime.gpu import Gpu
 from ..runtime.plan import Kernel, Plan, Work, plan
 from ..settings import power_of_2_above
 
-DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "out")
+DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "key", "value", "out")
 LEAST_FACTOR = 2.0**-41  # of the scores, for a kernel that needs a positive one. It is below any two moderate floats'
 
 Schedule = tuple[list[Kernel], Callable[[dict[str, int]], Work]]  # the function takes `_integers`
@@ -29,6 +29,8 @@ class Numbers(NamedTuple):
     capacity: tl.tensor  # the longest context that the tables and the bias hold
     last_key_block: tl.tensor
     last_value_block: tl.tensor
+    key_rows: tl.tensor  # of unpaged keys
+    tree_size: tl.tensor  # the tree mask's columns
     window: tl.tensor
     score_factor: tl.tensor
     value_factor: tl.tensor
@@ -55,7 +57,7 @@ class Constants:
     dv: int
     dv_padded: int
     causal: bool
-    windowed: bool
+    windowed: bool  # a query may not see the first keys
     capped: bool
     dependent_launch: bool
 
@@ -64,27 +66,32 @@ class Constants:
         (_, heads, d), (_, page, kv_heads, dv) = call.query.shape, call.value_cache.shape
         return Constants(
             kv_heads, max(heads // kv_heads, 1), page, d, dv, power_of_2_above(dv), causal=call.causal,
-            windowed=call.window is not None, capped=call.softcap is not None, dependent_launch=gpu.dependent_launch,
+            windowed=call.window is not None or call.key_ranges is not None, capped=call.softcap is not None,
+            dependent_launch=gpu.dependent_launch,
         )  # fmt: skip
 
 
 def plan_schedule(call: AttentionProblem, gpu: Gpu, schedule: Schedule) -> Plan:
     (kernels, work), page = schedule, call.key_cache.shape[1]
-    # MLA's kernels use the latent that they loaded as K for V too.
-    given = call if call.rope_cache is None else call._replace(value_cache=None)  # type: ignore[arg-type]
-    return plan(given, gpu, DATA, kernels, lambda call: work(_integers(call, page)), _floats)
+    unread: dict[str, Any] = {}
+    if call.rope_cache is not None:  # MLA's kernels use the latent that they loaded as K for V too
+        unread = {"value_cache": None}
+    elif call.key is not None:  # a cache's strides are compiled in, and those of unpaged keys may hold a length
+        unread = {"key_cache": None, "value_cache": None}
+    return plan(call._replace(**unread), gpu, DATA, kernels, lambda call: work(_integers(call, page)), _floats)
 
 
 def _integers(call: AttentionProblem, page: int) -> dict[str, int]:
-    (tokens, heads, _), (batch, width) = call.query.shape, call.block_table.shape
-    key_blocks = value_blocks = call.key_cache.shape[0]
+    tokens, heads, _ = call.query.shape
+    key_blocks = value_blocks = len(call.key_cache if call.key is None else call.key)
+    batch, width = call.block_table.shape if call.cu_seqlens_k is None else (len(call.cu_seqlens_k) - 1, key_blocks)
     if call.value_block_table is not None:
         value_blocks = call.value_cache.shape[0]
         width = min(width, call.value_block_table.shape[1])
     capacity = width * page if call.bias is None else min(width * page, call.bias.shape[2])
     capacity *= bool(key_blocks and value_blocks)
     lo, hi = call.visible(capacity, capacity)
-    return {
+    integers = {
         "batch": batch,
         "tokens": tokens,
         "query_rows": tokens * heads,
@@ -92,8 +99,13 @@ def _integers(call: AttentionProblem, page: int) -> dict[str, int]:
         "reach": min(hi - lo, capacity),
         "last_key_block": max(key_blocks - 1, 0),
         "last_value_block": max(value_blocks - 1, 0),
-        "window": min(call.window or 0, MAX_SIZE),
+        "window": min(call.window or MAX_SIZE, MAX_SIZE),
     }
+    if call.key is not None:
+        integers["key_rows"] = key_blocks
+    if call.tree_mask is not None:
+        integers["tree_size"] = call.tree_mask.shape[1]
+    return integers
 
 
 def _floats(call: AttentionProblem) -> dict[str, float]:
@@ -101,6 +113,16 @@ def _floats(call: AttentionProblem) -> dict[str, float]:
 
 
 @triton.jit
+def first_key_row(t: Pointers, s: Strides, n: Numbers, seq: tl.tensor) -> tl.tensor:
+    """Of unpaged keys. It is 0 where `cu_seqlens_k` has ended."""
+    return clamp(tl.load(at(t.cu_seqlens_k, s.cu_seqlens_k, seq), seq <= n.batch, 0), n.key_rows)
+
+
+@triton.jit
 def context_length(t: Pointers, s: Strides, n: Numbers, seq: tl.tensor) -> tl.tensor:
-    """Clamped to what a row of the block table holds; 0 past the batch."""
-    return clamp(tl.load(at(t.context_lens, s.context_lens, seq), seq < n.batch, 0), n.capacity)
+    """Clamped to what a row of the block table holds, or to the unpaged keys; 0 past the batch."""
+    if t.cu_seqlens_k is not None:
+        length = first_key_row(t, s, n, seq + 1) - first_key_row(t, s, n, seq)
+    else:
+        length = tl.load(at(t.context_lens, s.context_lens, seq), seq < n.batch, 0)
+    return clamp(length, n.capacity)

@@ -22,6 +22,7 @@ _ELEMENT_TYPES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float8_e4m3fn: "fp8e4nv",
+    torch.bool: "u8",
     torch.int8: "i8",
     torch.int32: "i32",
     torch.int64: "i64",

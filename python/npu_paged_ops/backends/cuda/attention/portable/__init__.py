@@ -2,6 +2,6 @@
 
 PLAIN_SCORES = (  # a call with these alone may skip `_adjust`
     "float8 k_scale_number v_scale v_scale_number cu_seqlens_q value_block_table lse batch_invariant scale sinks "
-    "causal window q_rope rope_cache"
+    "causal window key_ranges tree_mask q_rope rope_cache key value cu_seqlens_k"
 )
 FEATURES = f"{PLAIN_SCORES} k_scale softcap alibi_slopes bias"

@@ -1,4 +1,4 @@
-"""The online softmax over a paged cache, which prefill, decode and MLA share.
+"""The online softmax over a paged cache or unpaged keys, which prefill, decode and MLA share.
 
 A program holds `C.rows` queries of one sequence and one KV head: the rows of both matrix products. A head's channels
 are cut into parts whose widths are powers of two, so that 576 costs 512 + 64 and not 1024. MLA's rope is one more part.
@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from ...common import LOG2E, Pointers, Strides, at, at2, at3, finite
-from ..problem import Numbers
-from ..visibility import visible
+from ..problem import Numbers, first_key_row
+from ..visibility import shown_by_tree, visible
 
 
 class Rows(NamedTuple):
@@ -22,6 +22,9 @@ class Rows(NamedTuple):
     head: tl.tensor  # [rows]
     position: tl.tensor  # [rows], in the sequence
     exists: tl.tensor  # [rows]
+    lo: tl.tensor  # [rows], of `visible_within`; only a call with key ranges reads these two
+    hi: tl.tensor
+    tree_root: tl.tensor
 
 
 class Keys(NamedTuple):
@@ -83,7 +86,7 @@ def _load_queries(t: Pointers, s: Strides, n: Numbers, rows: Rows, C: tl.constex
     if t.k_scale is not None:
         factor *= tl.load(at(t.k_scale, s.k_scale, rows.kv_head)).to(tl.float32)
 
-    if t.key_cache.dtype.element_ty == tl.float8e4nv and t.query.dtype.element_ty == tl.bfloat16:
+    if t.key is None and t.key_cache.dtype.element_ty == tl.float8e4nv and t.query.dtype.element_ty == tl.bfloat16:
         # float8 widens to float16 in one instruction and to bfloat16 in three, so the queries go to float16 instead.
         # A power of two first brings each row's largest value to 2^14, which loses nothing that could matter.
         largest = tl.zeros([C.rows], tl.float32)
@@ -122,6 +125,21 @@ def _block_ids(
 
 
 @triton.jit
+def _load_pages(
+    t: Pointers, s: Strides, k_blocks: tl.tensor, v_blocks: tl.tensor, page_rows: tl.tensor, kv_head: tl.tensor,
+    owned: tl.tensor, C: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The parts of a KV tile's K, and of its V."""
+    k = _load_parts(at3(t.key_cache, s.key_cache, k_blocks, page_rows, kv_head), owned, C.key)
+    if t.rope_cache is not None:
+        v = k
+        k += _load_parts(at3(t.rope_cache, s.rope_cache, k_blocks, page_rows, kv_head), owned, C.rope)
+    else:
+        v = _load_parts(at3(t.value_cache, s.value_cache, v_blocks, page_rows, kv_head), owned, C.value_parts)
+    return k, v
+
+
+@triton.jit
 def _adjust(
     t: Pointers, s: Strides, n: Numbers, scores: tl.tensor, rows: Rows, keys: tl.tensor, owned: tl.tensor,
     C: tl.constexpr,
@@ -138,13 +156,19 @@ def _adjust(
 
 
 @triton.jit
-def _mask(n: Numbers, scores: tl.tensor, rows: Rows, start: tl.tensor, span: Keys, C: tl.constexpr) -> tl.tensor:
+def _mask(
+    t: Pointers, s: Strides, n: Numbers, scores: tl.tensor, rows: Rows, start: tl.tensor, span: Keys, C: tl.constexpr
+) -> tl.tensor:
     within = tl.arange(0, C.keys)[None, :]
     if C.one_query:  # the span is what it sees
         seen = within < span.stop - start
+    elif t.key_ranges is not None:
+        seen = (within >= (rows.lo - start)[:, None]) & (within < (rows.hi - start)[:, None])
     else:
         lo, hi = visible(n, (rows.position - start)[:, None], span.stop - start, C)
         seen = (within >= lo) & (within < hi) if C.windowed else within < hi
+    if t.tree_mask is not None:
+        seen &= shown_by_tree(t, s, n, rows.token[:, None], rows.exists[:, None], start - rows.tree_root + within)
     return tl.where(seen, scores, -math.inf)
 
 
@@ -156,9 +180,11 @@ def _steps(
     """Adds the KV tiles that start in low..high-1 to `state`. Unless MASKED, every row must see all their keys."""
     acc, peak, weights = state
     to_log2 = factor * LOG2E if C.folded else tl.full([C.rows], LOG2E, tl.float32)
-    # Ids are carried from the step before. Loaded in their own step, they would take half of the pipeline's stages.
-    next_k_ids = _block_ids(t.block_table, s.block_table, rows.seq, low, span.stop, C)
-    next_v_ids = next_k_ids
+    if t.key is not None:
+        first_row = first_key_row(t, s, n, rows.seq)
+    else:  # ids are carried from the step before: loaded in their own, they would take half of the pipeline's stages
+        next_k_ids = _block_ids(t.block_table, s.block_table, rows.seq, low, span.stop, C)
+        next_v_ids = next_k_ids
     if t.value_block_table is not None:
         next_v_ids = _block_ids(t.value_block_table, s.value_block_table, rows.seq, low, span.stop, C)
 
@@ -168,20 +194,17 @@ def _steps(
         owned = keys < span.stop if MASKED else tl.full([C.keys], True, tl.int1)
         if MASKED and C.windowed and C.aligned:
             owned &= keys >= span.oldest
-        k_blocks = tl.minimum(next_k_ids, n.last_key_block.to(tl.uint32))
-        v_blocks = k_blocks
-        next_k_ids = _block_ids(t.block_table, s.block_table, rows.seq, start + C.keys, span.stop, C)
-        if t.value_block_table is not None:
-            v_blocks = tl.minimum(next_v_ids, n.last_value_block.to(tl.uint32))
-            next_v_ids = _block_ids(t.value_block_table, s.value_block_table, rows.seq, start + C.keys, span.stop, C)
-
-        page_rows = _page_places(start, C)[1]
-        k = _load_parts(at3(t.key_cache, s.key_cache, k_blocks, page_rows, rows.kv_head), owned, C.key)
-        if t.rope_cache is not None:
-            v = k
-            k += _load_parts(at3(t.rope_cache, s.rope_cache, k_blocks, page_rows, rows.kv_head), owned, C.rope)
+        if t.key is not None:
+            k = _load_parts(at2(t.key, s.key, first_row + keys, rows.kv_head), owned, C.key)
+            v = _load_parts(at2(t.value, s.value, first_row + keys, rows.kv_head), owned, C.value_parts)
         else:
-            v = _load_parts(at3(t.value_cache, s.value_cache, v_blocks, page_rows, rows.kv_head), owned, C.value_parts)
+            k_blocks = tl.minimum(next_k_ids, n.last_key_block.to(tl.uint32))
+            v_blocks, after = k_blocks, start + C.keys
+            next_k_ids = _block_ids(t.block_table, s.block_table, rows.seq, after, span.stop, C)
+            if t.value_block_table is not None:
+                v_blocks = tl.minimum(next_v_ids, n.last_value_block.to(tl.uint32))
+                next_v_ids = _block_ids(t.value_block_table, s.value_block_table, rows.seq, after, span.stop, C)
+            k, v = _load_pages(t, s, k_blocks, v_blocks, _page_places(start, C)[1], rows.kv_head, owned, C)
 
         scores = tl.zeros([C.rows, C.keys], tl.float32)
         for i in tl.static_range(C.key.count + C.rope.count):
@@ -189,7 +212,7 @@ def _steps(
         if not C.folded:
             scores = _adjust(t, s, n, _rounded_product(scores, factor[:, None]), rows, keys, owned, C)
         if MASKED:
-            scores = _mask(n, scores, rows, start, span, C)
+            scores = _mask(t, s, n, scores, rows, start, span, C)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp2((peak - finite(new_peak)) * to_log2)[:, None]
         p = tl.exp2(tl.fma(scores - finite(new_peak)[:, None], to_log2[:, None], C.boost))

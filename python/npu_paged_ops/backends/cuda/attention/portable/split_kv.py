@@ -15,7 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ...common import Pointers, Strides, at, clamp, split_rows
 from ..problem import Numbers, context_length
 from ..results import head_options, join_pieces, notes
-from ..visibility import oldest_key, visible
+from ..visibility import oldest_key, tree_root, visible, visible_within
 from .results import join_row, write_pieces, write_rows
 from .softmax import Keys, Rows, attend
 
@@ -82,6 +82,16 @@ def _visible_keys(n: Numbers, first: tl.tensor, last: tl.tensor, length: tl.tens
 
 
 @triton.jit
+def _keys_in_ranges(rows: Rows, C: tl.constexpr) -> Keys:
+    """Ranges come in any order, so every row has a say. One that sees nothing does not widen the span."""
+    sees = rows.exists & (rows.lo < rows.hi)
+    stop = tl.max(tl.where(sees, rows.hi, 0))
+    oldest = tl.min(tl.where(sees, rows.lo, stop))
+    clear_start, clear_stop = tl.max(tl.where(rows.exists, rows.lo, 0)), tl.min(tl.where(rows.exists, rows.hi, stop))
+    return Keys(oldest // C.keys * C.keys, oldest, stop, clear_start, clear_stop)
+
+
+@triton.jit
 def _attend_piece(
     t: Pointers, s: Strides, n: Numbers, rows: Rows, span: Keys, piece: tl.tensor, size: tl.tensor, count: tl.tensor,
     C: tl.constexpr,
@@ -117,9 +127,17 @@ def attend_tiles(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     length = context_length(t, s, n, seq)
     shift = length - query_count
     tokens, members = split_rows(row + tl.arange(0, C.rows), C.group)
-    rows = Rows(seq, kv_head, first_token + tokens, kv_head * C.group + members, shift + tokens, tokens < query_count)
-    last_token = tl.minimum((row + C.rows - 1) // C.group, query_count - 1)
-    span = _visible_keys(n, shift + row // C.group, shift + last_token, length, C)
+    token, head = first_token + tokens, kv_head * C.group + members
+    position, exists = shift + tokens, tokens < query_count
+    lo, hi = visible_within(t, s, n, token, exists, position, length, C)
+    rows = Rows(seq, kv_head, token, head, position, exists, lo, hi, tree_root(t, n, query_count, length))
+    if t.key_ranges is not None:
+        span = _keys_in_ranges(rows, C)
+    else:
+        last_token = tl.minimum((row + C.rows - 1) // C.group, query_count - 1)
+        span = _visible_keys(n, shift + row // C.group, shift + last_token, length, C)
+    if t.tree_mask is not None:
+        span = Keys(span.start, span.oldest, span.stop, span.clear_start, tl.minimum(span.clear_stop, rows.tree_root))
 
     size = tl.maximum(tl.cdiv(span.stop - span.start, n.splits * C.keys), C.least_steps) * C.keys
     count = tl.maximum(tl.cdiv(span.stop - span.start, size), 1)

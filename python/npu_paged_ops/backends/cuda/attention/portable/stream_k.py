@@ -85,7 +85,9 @@ def attend_shares(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
                 tl.store(notes(t, n, C) + tl.where(by_seq, seq, share) * NOTE + i, fields[i])
 
         zeros = tl.zeros([C.rows], tl.int32)
-        rows = Rows(seq, kv_head, seq + zeros, heads, length - 1 + zeros, exists)
+        rows = Rows(
+            seq, kv_head, seq + zeros, heads, length - 1 + zeros, exists, oldest + zeros, length + zeros, length
+        )
         partial = attend(t, s, n, rows, Keys(start, start, stop, start, stop), C)
         if (first >= share_start) & (first + steps <= share_stop):
             write_rows(t, s, rows, options, partial, C)
