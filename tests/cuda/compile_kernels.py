@@ -65,6 +65,7 @@ def masks():
 def mrope():
     x, table, cache = torch.empty(2, 2, 128, dtype=BF16), torch.empty(8, 64), torch.empty(4, 16, 2, 128, dtype=BF16)
     ops.rope_and_store(x, x.clone(), None, indices(3, 2), table, table, cache, None, indices(2), axes=indices(64))
+    ops.rope(x, indices(3, 2, dtype=torch.int64), table, table, style="gptj", axes=indices(64, dtype=torch.uint32))
 
 
 def mla(heads=16, dtype=BF16, **options):
