@@ -1,0 +1,112 @@
+"""Importing this gives transformers `attn_implementation="npu_paged_ops"`.
+
+It takes the masks that transformers builds for SDPA. So padding, packing, windows, chunks and image spans are all
+decided there, and a mask of None means what it does for SDPA.
+"""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from npu_paged_ops import varlen_attention
+from npu_paged_ops._adapters._layouts import dense
+
+__all__: list[str] = []
+
+_NAME = "npu_paged_ops"
+_USE_EAGER = 'load the model with attn_implementation="eager"'
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,  # [B, H, Q, D]
+    key: Tensor,  # [B, Hk, K, D]
+    value: Tensor,  # [B, Hk, K, Dv]
+    attention_mask: Tensor | None,  # broadcasts to [B, H, Q, K]
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    s_aux: Tensor | None = None,  # the sinks
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """Returns [B, Q, H, Dv], and no weights."""
+    _refuse_unserved(dropout, keywords, [query, key, value, s_aux, position_bias])
+    if torch.is_autocast_enabled(query.device.type):  # RoPE leaves Q and K in float32, and V is not
+        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    batch, _, queries, _ = query.shape
+    causal = attention_mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+
+    offsets: tuple[Any, Any] = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
+    if offsets[0] is None or attention_mask is not None or position_bias is not None:
+        if causal and queries > 1:  # any more keys are the empty end of a static cache
+            key, value = key[:, :, :queries], value[:, :, :queries]
+        sequences = torch.arange(batch + 1, device=query.device)
+        offsets = sequences * queries, sequences * key.shape[2]
+    out = varlen_attention(
+        _packed(query), _packed(key), _packed(value), *offsets, causal=causal, scale=scaling, softcap=softcap,
+        sinks=s_aux, **_mask_options(attention_mask, position_bias, query, key.shape[2]),
+    )  # fmt: skip
+    return out.unflatten(0, (batch, queries)), None
+
+
+def _refuse_unserved(dropout: float, keywords: dict[str, Any], inputs: list[Tensor | None]) -> None:
+    if dropout:
+        raise NotImplementedError(f"{_NAME} has no attention dropout, got {dropout}: call model.eval()")
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+        raise RuntimeError(f"{_NAME} has no backward pass: run the model under torch.no_grad(), or {_USE_EAGER}")
+    if keywords.get("output_attentions"):
+        raise NotImplementedError(f"{_NAME} keeps no weights for output_attentions: {_USE_EAGER}")
+    for name in ("indices", "block_indices", "sinks"):  # of sparse layers, and a sink for each token
+        if keywords.get(name) is not None:
+            raise NotImplementedError(f"{_NAME} does not take this layer's {name}: {_USE_EAGER}")
+
+
+def _packed(x: Tensor) -> Tensor:
+    """[B, H, S, D] as [B * S, H, D]: a view if B is 1, or if the tensor comes straight from a projection."""
+    return dense(x.transpose(1, 2).flatten(0, 1))
+
+
+def _mask_options(mask: Any, position_bias: Tensor | None, query: Tensor, keys: int) -> dict[str, Any]:
+    """The bias is the exact mask. The ranges only let the kernels skip what it hides at both ends of a row."""
+    if mask is None and position_bias is None:
+        return {}
+
+    def by_token(x: Tensor) -> Tensor:
+        return _packed(x.expand(query.shape[0], -1, query.shape[2], keys))
+
+    bias = query.new_zeros(()) if position_bias is None else position_bias[..., :keys].float()
+    if mask is None:
+        return {"bias": by_token(bias)}
+    if not isinstance(mask, Tensor) or mask.dim() != 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        got = f"{mask.dtype} {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
+        raise NotImplementedError(
+            f"{_NAME} takes a bool or floating attention_mask of 4 dimensions, got {got}: pass the model a padding "
+            f"mask of 2, or {_USE_EAGER}"
+        )
+    shown = mask = mask[..., :keys]
+    if mask.is_floating_point():
+        shown, bias = mask > torch.finfo(mask.dtype).min, bias + mask.float()
+    bias = by_token(torch.where(shown, bias, -math.inf))
+    shown = by_token(shown.any(1, keepdim=True))[:, 0].to(torch.uint8)
+    ends = shown.argmax(1), (keys - shown.flip(1).argmax(1)) * shown.amax(1)  # argmax finds the first 1
+    return {"bias": bias, "key_ranges": torch.stack(ends, 1)}
+
+
+def _mask(*args: Any, config: Any = None, **keywords: Any) -> Tensor | None:
+    """transformers loads any model under our name. One with attention code of its own would misread SDPA's masks."""
+    code = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    if code is not None and not hasattr(code, "ALL_ATTENTION_FUNCTIONS"):
+        if any(name.endswith("Attention") for name in vars(code)):
+            raise NotImplementedError(f"{config.model_type}'s layers never call {_NAME}: {_USE_EAGER}")
+    return sdpa_mask(*args, config=config, **keywords)
+
+
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, _mask)
