@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import npu_paged_ops
-from npu_paged_ops import atb, distributed, npu, testing
+from npu_paged_ops import atb, distributed, flash_attn, integrations, npu, testing  # noqa: F401
 from tests.released import surface
 
 NAMES = {
@@ -35,11 +35,12 @@ NAMES = {
         "npu_rotary_mul", "npu_scatter_pa_kv_cache", "npu_scatter_pa_kv_cache_functional", "npu_swiglu",
         "npu_top_k_top_p", "npu_transpose_batchmatmul", "override", "restore",
     },
+    flash_attn: {"flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"},
     distributed: {"merge_across_ranks"},
     testing: {"SupportedDevices", "hostile_cache"},
 }  # fmt: skip
 PRIVATE_FOLDERS = {"backends", "ops"}  # despite their names
-SUBMODULES = {npu_paged_ops: {"atb", "distributed", "npu", "testing", *PRIVATE_FOLDERS}}
+SUBMODULES = {npu_paged_ops: {"atb", "distributed", "flash_attn", "integrations", "npu", "testing", *PRIVATE_FOLDERS}}
 VARIABLES = {"NPU_PAGED_OPS_CHECK", "NPU_PAGED_OPS_L2_HINTS", "NPU_PAGED_OPS_OVERRIDE"}
 FLAGS = {"check": {"--device"}, "run": {"--device", "-m"}}
 

@@ -1,0 +1,211 @@
+"""flash-attn's names, against the oracle with each mask written out as a bias."""
+
+import inspect
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from npu_paged_ops import flash_attn
+from tests import oracle
+from tests.backend import never
+from tests.calls import assert_unchanged, snapshot
+from tests.cases import D, attention_case, ints, offsets, randn, rope_tables, spaced
+
+UNEQUAL = never("ascend")  # sides that take key ranges
+SIDES = pytest.mark.parametrize(
+    ("causal", "window_size"),
+    [
+        (False, (-1, -1)), (True, (-1, -1)), (True, (4, 9)), (False, (3, 3)), (False, (0, 0)),
+        *[pytest.param(False, sides, marks=UNEQUAL) for sides in ((5, 1), (-1, 2), (2, -1))],
+    ],
+    ids=str,
+)  # fmt: skip
+
+
+def expected_of(queries, keys, values, causal=False, window_size=(-1, -1), **options):
+    """Each of the three is a list of one [S, H, D] tensor a sequence."""
+    left, right = (math.inf if side < 0 else side for side in window_size)
+    parts = []
+    for q, k, v in zip(queries, keys, values, strict=True):
+        ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None, None]
+        bias = torch.where((ahead >= -left) & (ahead <= (0 if causal else right)), 0, -math.inf)
+        bounds = offsets([len(q)]), offsets([len(k)])
+        parts.append(oracle.varlen_attention(q, k, v, *bounds, causal=False, bias=bias, **options))
+    return oracle.Attention(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def assert_batch(result, q, expected):
+    out, lse = result[:2]
+    assert out.shape[:3] == q.shape[:3] and lse.shape == (q.shape[0], q.shape[2], q.shape[1]) and lse.is_contiguous()
+    oracle.assert_attention((out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)), expected)
+
+
+@never("ascend")
+@SIDES
+def test_func(backend, causal, window_size):
+    q, (k, v) = randn(2, 7, 2, D), randn(2, 19, 2, 1, D).unbind(2)
+    result = backend.call(flash_attn.flash_attn_func, q, k, v, 0.0, None, causal, window_size, return_attn_probs=True)
+    assert_batch(result, q, expected_of(q, k, v, causal, window_size))
+    assert result[2].numel() == 0
+
+
+@never("ascend")
+def test_func_with_options_as_callers_hold_them(backend):
+    q, (k, v), slopes = spaced(randn(2, 9, 2, D)), randn(2, 2, 2, 5, D).transpose(2, 3), torch.rand(2)
+    options = {"softmax_scale": np.float32(0.25), "softcap": 2, "alibi_slopes": slopes.expand(2, 2)}
+    out = backend.call(flash_attn.flash_attn_func, q, k, v, window_size=torch.tensor([1, 2]), **options)
+    expected = expected_of(q, k, v, window_size=(1, 2), scale=0.25, softcap=2.0, alibi_slopes=slopes)
+    oracle.assert_attention(out.flatten(0, 1), expected)
+
+
+@SIDES
+@pytest.mark.parametrize("paged", [pytest.param(False, marks=never("ascend")), True])
+def test_varlen_func(backend, causal, window_size, paged):
+    lengths, counts = [21, 4, 3], [6, 0, 8]
+    case = attention_case(lengths, counts, heads=2, kv_heads=1)
+    q, *caches, table = list(case.values())[:4]
+    rows = oracle.paged_cache_load(*caches, table, ints(lengths))
+    out, lse, _ = backend.call(
+        flash_attn.flash_attn_varlen_func, q, *(caches if paged else rows), offsets(counts), offsets(lengths), 8, 21,
+        causal=causal, window_size=window_size, return_attn_probs=True, block_table=table if paged else None,
+    )  # fmt: skip
+    expected = expected_of(q.split(counts), *[x.split(lengths) for x in rows], causal, window_size)
+    oracle.assert_attention((out, lse.T), expected)
+
+
+def check_kvcache(backend, layout, queries=3, new=3, rotary=None, leftpad=None, **masks):
+    """Sequences of 14 and 5 tokens, whose caches hold NaN wherever they have none."""
+    lengths, firsts, q = [14, 5], leftpad or [0, 0], randn(2, queries, 2, D)
+    tables = {"paged": [[4, 1, 3], [0, 5, 2]], "dense": [[0], [1]], "indexed": [[2], [0]]}
+    table, page = ints(tables[layout]), 8 if layout == "paged" else 24
+    caches, old, fresh = torch.full((2, 6, page, 1, D), math.nan).half(), randn(2, 2, 14, 1, D), randn(2, 2, new, 1, D)
+
+    def places(b, start, stop):
+        j = torch.arange(start, stop)
+        return slice(None), table[b, j // page].long(), j % page
+
+    for b in range(2):
+        caches[places(b, firsts[b], lengths[b])] = old[:, b, firsts[b] : lengths[b]]
+    case = {"q": q, "k_cache": caches[0], "v_cache": caches[1], "cache_seqlens": ints(lengths), **masks}
+    case |= {"paged": {"block_table": table}, "dense": {}, "indexed": {"cache_batch_idx": table[:, 0]}}[layout]
+    case |= {"k": fresh[0], "v": fresh[1]} if new else {}
+    case |= {"cache_leftpad": ints(leftpad)} if leftpad else {}
+    wanted, turned = caches.double(), list(q)
+    for b in range(2):
+        rows = fresh[:, b].double()
+        if rotary:
+            if b == 0:
+                cos, sin = rope_tables(24, D // 2)
+                case |= {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": rotary == "gptj"}
+            rows[0] = oracle.rope(rows[0], lengths[b] + torch.arange(new), cos, sin, style=rotary)
+            turned[b] = oracle.rope(
+                q[b], lengths[b] + torch.arange(queries) * bool(masks), cos, sin, style=rotary
+            ).half()
+        wanted[places(b, lengths[b], lengths[b] + new)] = rows
+
+    before = snapshot(case)
+    result = backend.call(flash_attn.flash_attn_with_kvcache, **case, return_softmax_lse=True)
+    assert_unchanged(case, before, but=["k_cache", "v_cache"])
+    oracle.assert_rounded(caches, wanted, "the caches")
+    keys, values = zip(*[caches[places(b, firsts[b], lengths[b] + new)] for b in range(2)], strict=True)
+    assert_batch(result, q, expected_of(turned, keys, values, **masks))
+
+
+@SIDES
+@pytest.mark.parametrize("queries", [1, 4])
+def test_kvcache_masks(backend, causal, window_size, queries):
+    check_kvcache(backend, "paged", queries, new=0, causal=causal, window_size=window_size)
+
+
+@pytest.mark.parametrize("layout", ["paged", "dense", "indexed"])
+def test_kvcache_appends(backend, layout):
+    check_kvcache(backend, layout, queries=2, causal=True)
+
+
+@pytest.mark.parametrize(
+    ("style", "masks"), [("gptj", {}), ("neox", {"causal": True}), ("neox", {"window_size": (2, 2)})]
+)
+def test_kvcache_rotates(backend, style, masks):
+    check_kvcache(backend, "paged", rotary=style, **masks)
+
+
+@never("ascend")
+@pytest.mark.parametrize(("queries", "masks"), [(1, {}), (3, {"causal": True}), (3, {"window_size": (9, 1)})])
+def test_kvcache_skips_padding_on_the_left(backend, queries, masks):
+    check_kvcache(backend, "indexed", queries, rotary="neox", leftpad=[10, 2], **masks)
+
+
+@pytest.mark.parametrize("length", [None, 7, np.int64(7), torch.tensor(7)], ids=repr)
+def test_kvcache_with_one_length_for_all(length):
+    q, (k, v) = randn(2, 2, 2, D), randn(2, 2, 9, 1, D)
+    out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=length)
+    oracle.assert_attention(out.flatten(0, 1), expected_of(q, k[:, :length], v[:, :length]))
+
+
+def small_kvcache_call():
+    case = {name: randn(2, 1, 2, D) for name in "qkv"} | {name: randn(2, 8, 2, D) for name in ("k_cache", "v_cache")}
+    return case | {"cache_seqlens": ints([3, 5])}
+
+
+@pytest.mark.parametrize("length", [8, -1, 2**31 - 1])
+def test_a_full_cache_does_not_spill_into_the_next_sequence(backend, length):
+    case = small_kvcache_call() | {"cache_seqlens": ints([length, 5])}
+    before = snapshot(case)
+    if backend.name == "reference":
+        with pytest.raises(IndexError):
+            flash_attn.flash_attn_with_kvcache(**case)
+    else:
+        backend.call(flash_attn.flash_attn_with_kvcache, **case)
+        before["k_cache"][1, 5], before["v_cache"][1, 5] = case["k"][1, 0], case["v"][1, 0]
+    assert_unchanged(case, before)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"alibi_slopes": torch.rand(2, 2)}, NotImplementedError),
+        ({"window_size": 3}, ValueError),
+        ({"window_size": (1.0, 2)}, TypeError),
+        ({"v": None}, ValueError),
+        ({"v": randn(1, 2, 2, D)}, ValueError),
+        ({"cache_seqlens": None}, ValueError),
+        ({"cache_seqlens": ints([3])}, ValueError),
+        ({"cache_leftpad": torch.zeros(2)}, TypeError),
+        ({"rotary_cos": torch.zeros(8, 4)}, ValueError),
+        ({"cache_batch_idx": ints([0, 1]), "block_table": ints([[0], [1]])}, ValueError),
+    ],
+)
+def test_refusals_name_the_argument(change, error):
+    case = small_kvcache_call() | change
+    before = snapshot(case)
+    with pytest.raises(error, match=rf"\b{next(iter(change))}\b"):
+        flash_attn.flash_attn_with_kvcache(**case)
+    assert_unchanged(case, before)
+
+
+def test_dropout_and_gradients_are_refused():
+    q = randn(1, 2, 1, D)
+    with pytest.raises(NotImplementedError, match="dropout_p"):
+        flash_attn.flash_attn_func(q, q, q, 0.1)
+    with pytest.raises(RuntimeError, match=r"^k\b"):
+        flash_attn.flash_attn_func(q, q.clone().requires_grad_(), q)
+
+
+def test_signatures_are_those_of_flash_attn_2():
+    def text(function):
+        parameters = inspect.signature(function).parameters.values()
+        return str(inspect.Signature([x.replace(annotation=x.empty) for x in parameters]))
+
+    masks = "softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0"
+    options = f"dropout_p=0.0, {masks}, alibi_slopes=None, deterministic=False, return_attn_probs=False"
+    assert text(flash_attn.flash_attn_func) == f"(q, k, v, {options})"
+    assert text(flash_attn.flash_attn_varlen_func) == (
+        f"(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, {options}, block_table=None)"
+    )
+    assert text(flash_attn.flash_attn_with_kvcache) == (
+        "(q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, "
+        f"cache_batch_idx=None, cache_leftpad=None, block_table=None, {masks}, rotary_interleaved=True, "
+        "alibi_slopes=None, num_splits=0, return_softmax_lse=False)"
+    )
