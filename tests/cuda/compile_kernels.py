@@ -123,6 +123,7 @@ SM_90_CASES = {  # each takes code or settings that no case above does
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),
     "prefill two-sided": lambda: attention(True, BF16, 128, window=300, causal=False),
     "prefill float8": lambda: attention(True, BF16, 128, cache=F8),
+    "prefill ranges": lambda: attention(True, BF16, 128, key_ranges=indices(2, 2)),
     "prefill invariant": lambda: attention(True, BF16, 128, batch_invariant=True),
 }
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..common import Pointers, Strides, at, at2, clamp
+from ..common import Pointers, Strides, at, clamp
 from .problem import Numbers
 
 
@@ -32,24 +32,6 @@ def visible_within(
         lo = tl.maximum(lo, clamp(tl.load(ranges, exists, 0), length))
         hi = tl.minimum(hi, clamp(tl.load(ranges + s.key_ranges[1], exists, 0), length))
     return lo, hi
-
-
-@triton.jit
-def tree_root(t: Pointers, n: Numbers, query_count: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """The key that column 0 of the tree mask is for. Where no mask applies, it is the one after the last."""
-    root = length
-    if t.tree_mask is not None:
-        root = tl.where(query_count <= n.tree_size, length - query_count, length)
-    return root
-
-
-@triton.jit
-def shown_by_tree(
-    t: Pointers, s: Strides, n: Numbers, token: tl.tensor, exists: tl.tensor, columns: tl.tensor
-) -> tl.tensor:
-    """`columns` are keys, counted from the tree's root."""
-    inside = exists & (columns >= 0) & (columns < n.tree_size)
-    return tl.load(at2(t.tree_mask, s.tree_mask, token, columns), inside, 1) != 0
 
 
 @triton.jit

@@ -76,6 +76,7 @@ def plan_portable(call: AttentionProblem, gpu: Gpu) -> Plan:
         window=call.window,
         streamed=all(is_aligned(x) and x.itemsize > 1 for x in caches),
         even_parts=len({part.width for size in (d, rope, dv) for part in _parts(size).each}) == 1,
+        tree=call.tree_mask is not None,
     )
     settings = choose(shape, gpu, call.batch_invariant)
     if call.query.shape[1] == 0:

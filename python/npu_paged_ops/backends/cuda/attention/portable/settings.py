@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     window: int | None
     streamed: bool  # the caches go to shared memory as they are: aligned, and not float8
     even_parts: bool  # K and V are cut into parts of one width
+    tree: bool  # there is a tree mask
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,9 @@ def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     warps = 8 if rows >= 64 or rows * shape.value_width > 4 * _WARP_ACCUMULATOR else 4
     # Invariance needs one loop: two could be compiled to round differently, and which a key meets depends on its rows.
     settings = Settings(rows, 64, 3, warps, per_sm=1, by_shares=False, peeled=not batch_invariant)
-    if gpu.capability == 90 and shape.streamed and max(shape.key_width, shape.value_width) <= 128:
+    if gpu.capability == 90 and shape.streamed and max(shape.key_width, shape.value_width) <= 128 and not shape.tree:
         # No operand but the weights passes through registers, so two programs fit an SM, with a few spills. One's
-        # products then run during the other's softmax.
+        # products then run during the other's softmax. A tree mask's bits would make the spills many.
         if batch_invariant:  # it never splits, so a program may be alone on its SM, where it needs the third stage
             return replace(settings, rows=64, warps=4, per_sm=2)
         return replace(settings, stages=2, per_sm=2, registers=128)

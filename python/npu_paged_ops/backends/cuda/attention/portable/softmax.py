@@ -12,7 +12,8 @@ import triton.language as tl
 
 from ...common import LOG2E, Pointers, Strides, at, at2, at3, finite
 from ..problem import Numbers, first_key_row
-from ..visibility import shown_by_tree, visible
+from ..visibility import visible
+from .tree import Tree, shown_by
 
 
 class Rows(NamedTuple):
@@ -24,7 +25,7 @@ class Rows(NamedTuple):
     exists: tl.tensor  # [rows]
     lo: tl.tensor  # [rows], of `visible_within`; only a call with key ranges reads these two
     hi: tl.tensor
-    tree_root: tl.tensor
+    tree: Tree  # without a tree mask, anything
 
 
 class Keys(NamedTuple):
@@ -157,7 +158,7 @@ def _adjust(
 
 @triton.jit
 def _mask(
-    t: Pointers, s: Strides, n: Numbers, scores: tl.tensor, rows: Rows, start: tl.tensor, span: Keys, C: tl.constexpr
+    t: Pointers, n: Numbers, scores: tl.tensor, rows: Rows, start: tl.tensor, span: Keys, C: tl.constexpr
 ) -> tl.tensor:
     within = tl.arange(0, C.keys)[None, :]
     if C.one_query:  # the span is what it sees
@@ -168,7 +169,7 @@ def _mask(
         lo, hi = visible(n, (rows.position - start)[:, None], span.stop - start, C)
         seen = (within >= lo) & (within < hi) if C.windowed else within < hi
     if t.tree_mask is not None:
-        seen &= shown_by_tree(t, s, n, rows.token[:, None], rows.exists[:, None], start - rows.tree_root + within)
+        seen &= shown_by(rows.tree, start, C.keys)
     return tl.where(seen, scores, -math.inf)
 
 
@@ -212,7 +213,7 @@ def _steps(
         if not C.folded:
             scores = _adjust(t, s, n, _rounded_product(scores, factor[:, None]), rows, keys, owned, C)
         if MASKED:
-            scores = _mask(t, s, n, scores, rows, start, span, C)
+            scores = _mask(t, n, scores, rows, start, span, C)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp2((peak - finite(new_peak)) * to_log2)[:, None]
         p = tl.exp2(tl.fma(scores - finite(new_peak)[:, None], to_log2[:, None], C.boost))

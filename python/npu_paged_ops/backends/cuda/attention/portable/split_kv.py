@@ -15,9 +15,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ...common import Pointers, Strides, at, clamp, split_rows
 from ..problem import Numbers, context_length
 from ..results import head_options, join_pieces, notes
-from ..visibility import oldest_key, tree_root, visible, visible_within
+from ..visibility import oldest_key, visible, visible_within
 from .results import join_row, write_pieces, write_rows
 from .softmax import Keys, Rows, attend
+from .tree import load_tree
 
 PROBES = tl.constexpr(128)
 
@@ -130,14 +131,15 @@ def attend_tiles(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     token, head = first_token + tokens, kv_head * C.group + members
     position, exists = shift + tokens, tokens < query_count
     lo, hi = visible_within(t, s, n, token, exists, position, length, C)
-    rows = Rows(seq, kv_head, token, head, position, exists, lo, hi, tree_root(t, n, query_count, length))
+    tree = length if t.tree_mask is None else load_tree(t, s, n, token, exists, query_count, length)
+    rows = Rows(seq, kv_head, token, head, position, exists, lo, hi, tree)
     if t.key_ranges is not None:
         span = _keys_in_ranges(rows, C)
     else:
         last_token = tl.minimum((row + C.rows - 1) // C.group, query_count - 1)
         span = _visible_keys(n, shift + row // C.group, shift + last_token, length, C)
     if t.tree_mask is not None:
-        span = Keys(span.start, span.oldest, span.stop, span.clear_start, tl.minimum(span.clear_stop, rows.tree_root))
+        span = Keys(span.start, span.oldest, span.stop, span.clear_start, tl.minimum(span.clear_stop, tree.root))
 
     size = tl.maximum(tl.cdiv(span.stop - span.start, n.splits * C.keys), C.least_steps) * C.keys
     count = tl.maximum(tl.cdiv(span.stop - span.start, size), 1)
