@@ -74,8 +74,8 @@ def rope_and_store(call: RopeAndStoreCall, gpu: Gpu) -> Plan:
 
 
 @triton.jit
-def _below(x: tl.tensor, count: tl.tensor) -> tl.tensor:
-    return (x >= 0) & (x < count.to(x.dtype))
+def _outside(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return ((x < 0) | (x >= count.to(x.dtype))).to(tl.int32)
 
 
 @triton.jit
@@ -88,13 +88,13 @@ def _positions(t: Pointers, s: Strides, n: Numbers, token: tl.tensor, exists: tl
         position = tl.load(at(t.positions, s.positions, token), exists, 0)
         valid = exists & (position >= 0) & (position < n.positions.to(position.dtype))
     else:
-        position, valid = token, exists
+        position, faults = token, tl.zeros_like(token)
         for axis in range(n.axes):
             given = tl.load(at2(t.positions, s.positions, tl.cast(axis, tl.int32), token), exists, 0)
-            valid &= _below(given, n.positions)
+            faults += _outside(given, n.positions)
         for start in tl.static_range(0, C.half, C.pairs):
-            pairs = start + tl.arange(0, C.pairs)
-            valid &= tl.min(_below(_axes(t, s, pairs, C), n.axes).to(tl.int32)) == 1
+            faults += tl.sum(_outside(_axes(t, s, start + tl.arange(0, C.pairs), C), n.axes))
+        valid = exists & (faults == 0)
     return position, valid
 
 
