@@ -144,6 +144,19 @@ def test_kvcache_with_one_length_for_all(length):
     oracle.assert_attention(out.flatten(0, 1), expected_of(q, k[:, :length], v[:, :length]))
 
 
+@pytest.mark.parametrize(
+    "function", [pytest.param("flash_attn_func", marks=never("ascend")), "flash_attn_with_kvcache"]
+)
+@pytest.mark.parametrize("queries", [1, 3])
+def test_slopes_for_each_sequence(backend, function, queries):
+    q, (k, v), slopes = randn(3, queries, 2, D), randn(2, 3, 9, 1, D), torch.rand(3, 2)
+    out = backend.call(getattr(flash_attn, function), q, k, v, alibi_slopes=slopes)
+    for b in range(3):
+        oracle.assert_attention(out[b], expected_of([q[b]], [k[b]], [v[b]], alibi_slopes=slopes[b]))
+    with pytest.raises(ValueError, match="alibi_slopes"):
+        getattr(flash_attn, function)(q, k, v, alibi_slopes=slopes[:2])
+
+
 def small_kvcache_call():
     case = {name: randn(2, 1, 2, D) for name in "qkv"} | {name: randn(2, 8, 2, D) for name in ("k_cache", "v_cache")}
     return case | {"cache_seqlens": ints([3, 5])}
@@ -165,7 +178,6 @@ def test_a_full_cache_does_not_spill_into_the_next_sequence(backend, length):
 @pytest.mark.parametrize(
     ("change", "error"),
     [
-        ({"alibi_slopes": torch.rand(2, 2)}, NotImplementedError),
         ({"window_size": 3}, ValueError),
         ({"window_size": (1.0, 2)}, TypeError),
         ({"v": None}, ValueError),

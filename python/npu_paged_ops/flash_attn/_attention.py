@@ -1,5 +1,6 @@
 """The two functions that write no cache."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_paged_ops._adapters._layouts import dense
-from npu_paged_ops.flash_attn._options import Sides, by_sequence, even_offsets, packed, score_options
+from npu_paged_ops.flash_attn._options import Sides, alibi_options, by_sequence, even_offsets, packed, score_options
 from npu_paged_ops.ops import _arguments, _checks
 from npu_paged_ops.ops.attention import paged_prefill
 from npu_paged_ops.ops.varlen import varlen_attention
@@ -67,8 +68,9 @@ def flash_attn_varlen_func(
     _checks.index("cu_seqlens_k", cu_seqlens_k, "B + 1")
     _checks.shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, "cu_seqlens_q")
 
-    options = score_options(softmax_scale, softcap, alibi_slopes, len(cu_seqlens_q) - 1)
-    options |= Sides.of(causal, window_size).options(lambda: _positions(len(q), cu_seqlens_q, cu_seqlens_k))
+    places = functools.partial(_places, len(q), cu_seqlens_q, cu_seqlens_k)
+    options = score_options(softmax_scale, softcap) | Sides.of(causal, window_size).options(places)
+    options |= alibi_options(alibi_slopes, len(cu_seqlens_q) - 1, q.shape[1], max_seqlen_k, places)
     options["return_lse"] = bool(return_attn_probs)
     if block_table is None:
         result = varlen_attention(dense(q), dense(k), dense(v), cu_seqlens_q, cu_seqlens_k, **options)
@@ -77,8 +79,9 @@ def flash_attn_varlen_func(
     return (result[0], result[1].T.contiguous(), q.new_empty(0)) if return_attn_probs else result
 
 
-def _positions(tokens: int, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> Tensor:
-    """Each query's among its sequence's keys, with no sync."""
+def _places(tokens: int, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> tuple[Tensor, Tensor]:
+    """Each query's sequence and position, with no sync. Rows of no sequence get any."""
     rows, stops = torch.arange(tokens, device=cu_seqlens_q.device), cu_seqlens_q[1:].long().contiguous()
-    shifts = torch.nn.functional.pad(cu_seqlens_k.long().diff() - stops, (0, 1))  # the last is for rows of no sequence
-    return rows + shifts[torch.searchsorted(stops, rows, right=True)]
+    shifts = torch.nn.functional.pad(cu_seqlens_k.long().diff() - stops, (0, 1))  # so that an empty batch has one
+    sequence = torch.searchsorted(stops[:-1], rows, right=True)
+    return sequence, rows + shifts[sequence]

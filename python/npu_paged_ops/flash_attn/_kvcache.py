@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_paged_ops.flash_attn._options import Sides, by_sequence, even_offsets, packed, score_options
+from npu_paged_ops.flash_attn._options import Sides, alibi_options, by_sequence, even_offsets, packed, score_options
 from npu_paged_ops.ops import _arguments, _checks
 from npu_paged_ops.ops.attention import paged_decode, paged_prefill
 from npu_paged_ops.ops.cache import paged_cache_store
@@ -47,9 +47,10 @@ def flash_attn_with_kvcache(
     if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
         raise ValueError("rotary_cos and rotary_sin must come together, and with k and v")
     table, sides = _table(q, block_table, cache_batch_idx), Sides.of(causal, window_size)
-    lengths = _lengths(q, table.shape[1] * k_cache.shape[1] if cache_seqlens is None else cache_seqlens)
+    capacity = table.shape[1] * k_cache.shape[1]
+    lengths = _lengths(q, capacity if cache_seqlens is None else cache_seqlens)
     first_keys = None if cache_leftpad is None else _per_sequence("cache_leftpad", cache_leftpad, q)
-    options = score_options(softmax_scale, softcap, alibi_slopes, batch)
+    options = score_options(softmax_scale, softcap)
     options["return_lse"] = bool(return_softmax_lse)
 
     if k is not None and v is not None:
@@ -65,11 +66,16 @@ def flash_attn_with_kvcache(
         paged_cache_store(key, value, k_cache, v_cache, _slots(table, positions, k_cache))
         lengths = lengths + k.shape[1]
 
+    def places() -> tuple[Tensor, Tensor]:
+        sequence = torch.arange(batch, device=q.device).repeat_interleave(queries)
+        return sequence, _counting_from(lengths - queries, queries).flatten()
+
+    options |= alibi_options(alibi_slopes, batch, q.shape[2], capacity, places)
     if queries == 1 and first_keys is None:
         window = None if sides.left is None else sides.left + 1
         result = paged_decode(query, k_cache, v_cache, table, lengths, window=window, **options)
     else:
-        options |= sides.options(lambda: _counting_from(lengths - queries, queries).flatten())
+        options |= sides.options(places)
         if first_keys is not None:
             unpadded = torch.stack([first_keys, lengths], 1).repeat_interleave(queries, 0)
             options["key_ranges"] = options.get("key_ranges", unpadded).clamp(min=unpadded[:, :1])

@@ -10,6 +10,8 @@ from npu_paged_ops._adapters._layouts import dense
 from npu_paged_ops.ops import _arguments, _checks
 from npu_paged_ops.ops._limits import MAX_SIZE
 
+Places = Callable[[], tuple[Tensor, Tensor]]  # each query's sequence, and its position there. Few options need them
+
 
 class Sides(NamedTuple):
     """How many keys a query sees before and after its own. None is all of them."""
@@ -25,27 +27,31 @@ class Sides(NamedTuple):
         right = 0 if causal else right
         return cls(None if left < 0 else left, None if right < 0 else right)
 
-    def options(self, positions: Callable[[], Tensor]) -> dict[str, Any]:
-        """`positions` gives each query's. Only sides that `causal` and `window` cannot express need them."""
+    def options(self, places: Places) -> dict[str, Any]:
         left, right = self
         if right in (0, left):
             return {"causal": right == 0, "window": None if left is None else left + 1}
-        i = positions()
+        i = places()[1]
         ends = i - (MAX_SIZE if left is None else left), i + (2 * MAX_SIZE if right is None else right + 1)
         return {"causal": False, "key_ranges": torch.stack(ends, 1)}
 
 
-def score_options(
-    softmax_scale: float | None, softcap: float, alibi_slopes: Tensor | None, batch: int
-) -> dict[str, Any]:
-    if alibi_slopes is not None and _arguments.tensor("alibi_slopes", alibi_slopes).dim() == 2:
-        _checks.same_size("batch size", "alibi_slopes", len(alibi_slopes), "q", batch)
-        if batch > 1 and alibi_slopes.stride(0) != 0:
-            raise NotImplementedError("alibi_slopes has a row for each sequence, but we take only one, of shape [H]")
-        alibi_slopes = alibi_slopes[0] if batch else None
+def score_options(softmax_scale: float | None, softcap: float) -> dict[str, Any]:
     scale = None if softmax_scale is None else _arguments.real("softmax_scale", softmax_scale)
     cap = _arguments.real("softcap", softcap)
-    return {"scale": scale, "softcap": None if cap <= 0 else cap, "alibi_slopes": alibi_slopes}
+    return {"scale": scale, "softcap": None if cap <= 0 else cap}
+
+
+def alibi_options(slopes: Tensor | None, batch: int, heads: int, most_keys: int, places: Places) -> dict[str, Any]:
+    """The operators take one slope a head, so slopes that differ between sequences become a bias."""
+    if slopes is None or _arguments.tensor("alibi_slopes", slopes).dim() != 2:
+        return {"alibi_slopes": slopes}
+    _checks.shape("alibi_slopes", slopes, (batch, heads), "the batch and heads of q")
+    if batch <= 1 or slopes.stride(0) == 0:
+        return {"alibi_slopes": slopes[0] if batch else None}
+    sequence, position = places()
+    distances = (position[:, None, None] - torch.arange(most_keys, device=position.device)).abs()
+    return {"bias": -slopes.float()[sequence, :, None] * distances}
 
 
 def packed(name: str, x: Tensor) -> Tensor:
