@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..common import Pointers, Strides, at, clamp
 from .problem import Numbers
 
 
@@ -17,6 +18,20 @@ def visible(n: Numbers, position: tl.tensor, length: tl.tensor, C: tl.constexpr)
     if C.windowed:
         lo, hi = position + 1 - n.window, tl.minimum(position + n.window, length)
     return lo, position + 1 if C.causal else hi
+
+
+@triton.jit
+def visible_within(
+    t: Pointers, s: Strides, n: Numbers, token: tl.tensor, exists: tl.tensor, position: tl.tensor, length: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """`visible`, cut to the tokens' `key_ranges` if there are any. Then both bounds may fall, and lo may pass hi."""
+    lo, hi = visible(n, position, length, C)
+    if t.key_ranges is not None:
+        ranges = at(t.key_ranges, s.key_ranges, token)
+        lo = tl.maximum(lo, clamp(tl.load(ranges, exists, 0), length))
+        hi = tl.minimum(hi, clamp(tl.load(ranges + s.key_ranges[1], exists, 0), length))
+    return lo, hi
 
 
 @triton.jit
