@@ -1,5 +1,6 @@
 """Turns the operator calls of a capture into steps that a replay makes again."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
+    storages: frozenset[int] = frozenset()  # the ids of all that a replay of it writes
 
     def run(self) -> None:
         result = self.operator(*self.args, **self.kwargs)
@@ -42,6 +44,7 @@ class Call(NamedTuple):
         return list(memory.tensors(map(given.get, names)))
 
 
+@functools.cache
 def _entry(operator: Any) -> Entry | None:
     return next((x for x in TABLE.get(operator.namespace, ()) if x.operator() is operator), None)
 
@@ -126,7 +129,8 @@ class Recording(TorchDispatchMode):
 
 def _held(call: Call) -> Call:
     """With tensors of its own, whose shapes the script cannot change in place."""
-    return tree_map_only(Tensor, Tensor.detach, call)
+    written = frozenset(map(id, memory.storages([call.result, call.written()])))
+    return tree_map_only(Tensor, Tensor.detach, call)._replace(storages=written)
 
 
 def _is_read_by_the_host(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

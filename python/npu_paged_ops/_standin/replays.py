@@ -5,6 +5,7 @@ So an engine may call `replay()` first and update its task groups afterwards, or
 
 import collections
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -81,9 +82,8 @@ class Replay:
         return None
 
     def will_write(self, held: Iterable[torch.UntypedStorage]) -> bool:
-        calls = [step for steps in (self._steps, *self._unread) for step in steps if isinstance(step, Call)]
-        written = {id(storage) for call in calls for storage in memory.storages([call.result, call.written()])}
-        return any(id(storage) in written for storage in held)
+        ids, steps = set(map(id, held)), itertools.chain(self._steps, *self._unread)
+        return any(isinstance(step, Call) and not ids.isdisjoint(step.storages) for step in steps)
 
 
 class _Thread(threading.local):
