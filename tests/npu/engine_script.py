@@ -174,6 +174,7 @@ class Surroundings(unittest.TestCase):
             self.assertEqual(y.device, torch.device("cpu"))
         self.assertIs(torch.get_device_module("npu"), torch.npu)
         self.assertIs(torch.get_device_module("cpu"), torch.cpu)
+        self.assertIs(importlib.import_module("torch_npu.npu.utils").synchronize, torch.npu.synchronize)
 
     def test_pinned_memory_and_statistics(self):
         x = torch.ones(2, pin_memory=True).pin_memory().to("npu", non_blocking=True)

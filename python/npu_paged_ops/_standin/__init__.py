@@ -29,7 +29,8 @@ def install(device_type: str) -> None:
 
     members = runtime.members(device_type)
     sys.modules["torch.npu"] = vars(torch)["npu"] = modules.add("torch_npu.npu", members)
-    sys.modules["torch.npu.memory"] = modules.add("torch_npu.npu.memory", {x: members[x] for x in runtime.MEMORY})
+    for part, names in (("memory", runtime.MEMORY), ("utils", runtime.UTILS)):
+        sys.modules[f"torch.npu.{part}"] = modules.add(f"torch_npu.npu.{part}", {x: members[x] for x in names})
     if device_type == "cpu":  # each is an object of its own, as Dynamo requires
         vars(torch.accelerator).update(
             {name: functools.partial(members[own]) for name, own in runtime.ACCELERATOR.items()}

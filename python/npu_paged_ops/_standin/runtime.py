@@ -19,10 +19,13 @@ MEMORY = (
     "empty_cache", "max_memory_allocated", "max_memory_reserved", "mem_get_info", "memory_allocated", "memory_reserved",
     "memory_stats", "reset_peak_memory_stats",
 )  # fmt: skip
+UTILS = (
+    "current_device", "current_stream", "default_stream", "device", "is_bf16_supported", "set_device", "set_stream",
+    "stream", "synchronize",
+)  # fmt: skip
 _CUDA_FUNCTIONS = (
-    *MEMORY, "current_device", "current_stream", "default_stream", "device", "device_count", "get_device_name",
-    "get_device_properties", "get_rng_state", "init", "is_available", "is_bf16_supported", "is_initialized",
-    "manual_seed", "manual_seed_all", "set_device", "set_rng_state", "set_stream", "stream", "synchronize",
+    *MEMORY, *UTILS, "device_count", "get_device_name", "get_device_properties", "get_rng_state", "init",
+    "is_available", "is_initialized", "manual_seed", "manual_seed_all", "set_rng_state",
 )  # fmt: skip
 # Those of `torch.accelerator` that raise on the CPU, by their names here. It still reports no accelerator.
 ACCELERATOR = {"current_device_index": "current_device", "set_device_index": "set_device", "synchronize": "synchronize"}
