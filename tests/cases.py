@@ -63,6 +63,20 @@ def attention_case(
     return case | options
 
 
+def varlen_case(
+    key_lens, query_lens, *, heads=4, kv_heads=2, d=D, dv=None, dtype=F16, index_dtype=torch.int32, padding=0, **options
+):
+    """Arguments, by name, of `varlen_attention`. A row of NaN follows the keys, and `padding` such rows the queries."""
+
+    def rows(lengths, spare, *shape):
+        return torch.cat([randn(sum(lengths), *shape, dtype=dtype), nans(spare, *shape, dtype=dtype)])
+
+    case = {"query": rows(query_lens, padding, heads, d)}
+    case.update(key=rows(key_lens, 1, kv_heads, d), value=rows(key_lens, 1, kv_heads, dv or d))
+    case.update(cu_seqlens_q=offsets(query_lens, index_dtype), cu_seqlens_k=offsets(key_lens, index_dtype))
+    return case | options
+
+
 def mla_case(context_lens, query_lens=None, *, latent=LATENT, rope=ROPE, **settings):
     """Arguments, by name, of `mla_decode`. Its two caches are halves of one tensor, as are its two queries."""
     case = attention_case(context_lens, query_lens, kv_heads=1, d=latent + rope, dv=1, **settings)
@@ -72,7 +86,21 @@ def mla_case(context_lens, query_lens=None, *, latent=LATENT, rope=ROPE, **setti
     return {"scale": (latent + rope) ** -0.5} | case
 
 
+def sparse_case(context_lens, query_lens=None, *, top_k=24, rope=ROPE, **settings):
+    """Arguments, by name, of `sparse_mla`. The lists are unsorted, and have repeats and entries beside the context."""
+    case = mla_case(context_lens, query_lens, rope=rope, **settings)
+    lengths = ints(context_lens).repeat_interleave(1 if query_lens is None else ints(query_lens))
+    lengths = torch.cat([lengths, ints([9] * settings.get("padding", 0))])[:, None]
+    indices = (torch.rand(len(lengths), top_k) * 1.25 - 0.125) * (lengths + 1)
+    case["indices"] = indices.floor().to(case["block_table"].dtype)
+    return case if rope else case | {"q_rope": None, "rope_cache": None}
+
+
 def operator_of(case):
+    if "indices" in case:
+        return "sparse_mla"
+    if "key" in case:
+        return "varlen_attention"
     return "mla_decode" if "q_nope" in case else "paged_prefill" if "cu_seqlens_q" in case else "paged_decode"
 
 

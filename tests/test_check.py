@@ -6,14 +6,16 @@ import pytest
 
 from tests.atb.common import python
 from tests.backend import never, only
-from tests.calls import OPERATORS
+from tests.calls import OPERATORS, served_by
 
 PACKAGES = {"cpu": "reference", "cuda": "cuda", "npu": "ascend"}
 FUNCTIONS = {  # a backend's function: a tensor that it writes, and the public operators that it serves
     "paged_cache_load": ("value", ["paged_cache_load"]),
     "paged_cache_store": ("value_cache", ["paged_cache_store"]),
     "paged_attention": ("out", ["paged_decode", "paged_prefill"]),
+    "varlen_attention": ("out", ["varlen_attention"]),
     "mla_decode": ("lse", ["mla_decode"]),
+    "sparse_mla": ("out", ["sparse_mla"]),
     "merge_attention": ("out", ["merge_attention"]),
     "rope": ("out", ["rope"]),
     "rope_and_store": ("key", ["rope_and_store"]),  # an input, which it must leave alone
@@ -53,7 +55,7 @@ def operators_with(verdict, report):
 def test_every_operator_passes(backend, check):
     status, report = check(first_device(backend))
     assert status == 0, report
-    assert operators_with("ok", report) == set(OPERATORS)
+    assert operators_with("ok", report) == set(served_by(backend.name))
     assert f"All passed on {first_device(backend)}\n" in report
 
 
@@ -71,11 +73,11 @@ def test_a_wrong_element_fails_its_operator_alone(backend, check, plant, functio
 
 @only("ascend")
 def test_a_device_is_held_to_the_reference_in_every_operator(backend, check, plant):
-    for function in FUNCTIONS:
+    for function in FUNCTIONS.keys() - backend.lacks:
         plant(function, one_wrong_element)
     status, report = check("npu:0")
     assert status == 1
-    assert operators_with("FAILED", report) == set(OPERATORS) and not operators_with("ok", report)
+    assert operators_with("FAILED", report) == set(served_by("ascend")) and not operators_with("ok", report)
     assert "Traceback" not in report
 
 
@@ -90,7 +92,7 @@ def test_it_goes_on_after_an_exception(backend, check, plant):
     assert status == 1
     assert "RuntimeError: planted" in report
     assert f"FAILED: paged_decode on {device}, paged_prefill on {device}\n" in report
-    assert operators_with("ok", report) == set(OPERATORS) - {"paged_decode", "paged_prefill"}
+    assert operators_with("ok", report) == set(served_by(backend.name)) - {"paged_decode", "paged_prefill"}
 
 
 @only("ascend")

@@ -25,7 +25,25 @@ def ascend_cases() -> list[Case]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         prefill = _call(torch.float32, [333, 600], [70, 1])
-        return [Case(ops.paged_prefill, "float32, contexts of up to 600", prefill), _mla(128)]
+        return [Case(ops.paged_prefill, "float32, contexts of up to 600", prefill), _mla(128), _sparse_mla()]
+
+
+def cuda_cases() -> list[Case]:
+    """What the NPU's kernels lack."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        key, value = _uniform(_BF16, 2, 330, _KV_HEADS, _D)
+        query, bounds = _uniform(_BF16, 330, _HEADS, _D, limit=8), torch.tensor([0, 300, 330])
+        unpaged = {"query": query, "key": key, "value": value, "cu_seqlens_q": bounds, "return_lse": True}
+        masked = _call(_BF16, [700, 45], [30, 7]) | {"tree_mask": torch.rand(37, 30) < 0.5}
+        masked["key_ranges"] = torch.stack([torch.randint(40, (37,)), torch.randint(600, 800, (37,))], 1)
+        angles = _uniform(torch.float32, 100, _D // 2, limit=torch.pi)
+        turn = {"positions": torch.randint(100, (3, 330)), "cos": angles.cos(), "sin": angles.sin()}
+        return [
+            Case(ops.varlen_attention, "bfloat16, sequences of up to 300", unpaged),
+            Case(ops.paged_prefill, "bfloat16, with key ranges and a tree mask", masked),
+            Case(ops.rope, "bfloat16, three axes", {"x": query, **turn, "axes": torch.arange(_D // 2) % 3}),
+        ]
 
 
 def _uniform(dtype: torch.dtype, *shape: int, limit: float = 1) -> Tensor:
@@ -80,6 +98,13 @@ def _mla(heads: int) -> Case:
     call |= {name: _uniform(_BF16, len(lengths), heads, d, limit=8) for name, d in (("q_nope", 512), ("q_rope", 64))}
     call |= {"scale": 576**-0.5, "return_lse": True}
     return Case(ops.mla_decode, f"bfloat16, {heads} heads of 512 + 64, contexts of up to 1500", call)
+
+
+def _sparse_mla() -> Case:
+    call = _mla(64).arguments
+    indices = (torch.rand(3, 300) * 1.25 - 0.125) * call["context_lens"][:, None]  # a fifth lie outside the context
+    call |= {"indices": indices.floor().int(), "sinks": _uniform(torch.float32, 64, limit=4)}
+    return Case(ops.sparse_mla, "bfloat16, 64 heads of 512 + 64, lists of 300, sinks", call)
 
 
 def _merge() -> Case:

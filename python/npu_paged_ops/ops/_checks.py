@@ -14,6 +14,7 @@ STORED_DTYPES = (*DATA_DTYPES, torch.int8, FLOAT8)
 PER_HEAD_DTYPES = (*DATA_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64, torch.uint32)
 MAX_HEAD_SIZE = 576
+MAX_TREE_SIZE = 128
 NOT_FOR_MLA = ", but MLA takes no float8 cache"
 NO_KV_LAYOUT = ". This operator has no kv_layout: pass an [N, Hk, P, D] cache as its .transpose(1, 2)"
 
@@ -152,6 +153,12 @@ def scale(name: str, tensor: Tensor | None, number: float | None, kv_heads: int)
         raise ValueError(
             f"{name} must hold 1 value, or one for each of the cache's {kv_heads} KV heads, got {list(tensor.shape)}"
         )
+
+
+def per_head(name: str, x: Tensor | None, query_name: str, query: Tensor) -> None:
+    if x is not None:
+        dtype(name, x, PER_HEAD_DTYPES)
+        shape(name, x, (query.shape[1],), f"the heads of {query_name}")
 
 
 def sequences(
