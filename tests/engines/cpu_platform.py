@@ -87,11 +87,11 @@ def __getattr__(name):
 
         @classmethod
         def check_and_update_config(cls, vllm_config):
-            scheduler = vllm_config.scheduler_config
-            chunking = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
+            scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+            asked = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
             vllm_config.compilation_config.custom_ops = ["none"]  # PyTorch's own norms, activations and RoPE
-            super().check_and_update_config(vllm_config)
-            scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunking  # it turns this off for MLA
+            super().check_and_update_config(vllm_config)  # which turns these off for MLA
+            scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = asked
 
     globals()["Platform"] = Platform
     return Platform

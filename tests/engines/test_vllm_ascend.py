@@ -44,7 +44,8 @@ def clearest_prompt(model, length):
         ("mla", "decode-graphs", "fork"),
     ],
 )
-def test_tokens(tmp_path, kind, mode, start):
+def test_tokens(installed, tmp_path, kind, mode, start):
+    """With the package as pip installs it, so vLLM also loads its entry point."""
     model_type, settings, dtype = MODELS[kind]
     model = random_model(model_type, max_position_embeddings=512, **settings)
     for weight in model.parameters():
@@ -60,7 +61,7 @@ def test_tokens(tmp_path, kind, mode, start):
     job.write_text(json.dumps({"engine": engine, "prompts": prompts, "tokens": TOKENS}))
     process = python(
         "-m", "npu_paged_ops", "run", "--device", "cpu", Path(__file__).with_name("vllm_script.py"), job, answer,
-        cwd=tmp_path, timeout=900, HOME=str(tmp_path), HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1",
+        path=[installed], cwd=tmp_path, timeout=900, HOME=str(tmp_path), HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1",
         VLLM_WORKER_MULTIPROC_METHOD=start,
     )  # fmt: skip
     log = process.stdout + process.stderr

@@ -67,8 +67,8 @@ def test_chunked_prefill_and_cached_prefixes(vllm, start, kind):
     model = model_of(kind)
     engine, prompts = start(model), random_prompts(5, 450, 45)
     assert_agrees(model, generate(vllm, engine, prompts))
-    outputs = generate(vllm, engine, [prompts[1][:200] + tail for tail in random_prompts(150, 3)])
-    assert [output.num_cached_tokens for output in outputs] == [192, 192]
+    outputs = generate(vllm, engine, [prompts[1] + tail for tail in random_prompts(50, 3)])
+    assert [output.num_cached_tokens for output in outputs] == [448, 448]
     assert_agrees(model, outputs)
 
 
@@ -146,14 +146,7 @@ def test_encoders(vllm, start, tmp_path, model_type, settings):
         torch.testing.assert_close(output.outputs.data, model(torch.tensor([prompt])).last_hidden_state[0], **CLOSE)
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings", "reason"),
-    [
-        ("grouped", {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
-        ("grouped", {"kv_cache_dtype": "bfloat16"}, "kv_cache_dtype must be the model's dtype"),
-        ("mla", {"kv_cache_dtype": "fp8"}, "kv_cache_dtype not supported"),
-    ],
-)
-def test_what_we_lack_is_refused_at_start_up(start, kind, settings, reason):
-    with pytest.raises(ValueError, match=reason):
-        start(model_of(kind), **settings)
+@pytest.mark.parametrize(("kind", "cache"), [("grouped", "fp8_e5m2"), ("mla", "fp8")])
+def test_a_cache_that_we_lack_is_refused_at_start_up(start, kind, cache):
+    with pytest.raises(ValueError, match="kv_cache_dtype not supported"):
+        start(model_of(kind), kv_cache_dtype=cache)

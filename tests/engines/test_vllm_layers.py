@@ -127,6 +127,7 @@ def test_batch_invariance_keeps_decodes_on_paged_prefill(monkeypatch, invariant)
     ("change", "reason"),
     [
         ({"head_size": 640}, "head_size"),
+        ({"kv_cache_dtype": "float16"}, "must be the model's dtype"),
         ({"use_mm_prefix": True}, "multimodal"),
         ({"use_sparse": True}, "sparse"),
         ({"use_pcp": True}, "PCP"),
@@ -149,6 +150,21 @@ def test_a_layer_that_we_cannot_serve_has_a_reason(change, reason):
 def test_masks_that_vllm_does_not_ask_about_are_refused(name, value):
     with pytest.raises(NotImplementedError, match=name.removeprefix("is_")):
         integration.Backend.get_builder_cls()(SPEC, ["layer"], configuration(**{name: value}), torch.device("cpu"))
+
+
+def test_what_context_parallelism_lacks_is_refused():
+    sharded = configuration()
+    sharded.parallel_config.decode_context_parallel_size, sharded.speculative_config = 2, SimpleNamespace()
+    with pytest.raises(NotImplementedError, match="speculative_config is not supported"):
+        integration.Backend.get_builder_cls()(SPEC, ["layer"], sharded, torch.device("cpu"))
+    impl = Layer(integration.Backend).impl
+    impl.dcp_world_size = 2  # as vLLM sets it, before __init__
+    plain = {"alibi_slopes": None, "sliding_window": None, "kv_cache_dtype": "auto"}
+    impl.__init__(HEADS, D, SCALE, KV_HEADS, **plain)
+    lacking = {"alibi_slopes": [1.0] * HEADS, "sliding_window": 8, "sinks": torch.ones(HEADS), "attn_type": "encoder"}
+    for name, value in lacking.items():
+        with pytest.raises(NotImplementedError, match=f"{name} is not supported"):
+            impl.__init__(HEADS, D, SCALE, KV_HEADS, **plain | {name: value})
 
 
 def test_another_plugin_keeps_the_slot():

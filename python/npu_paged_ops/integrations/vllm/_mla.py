@@ -53,17 +53,14 @@ class Step:
 
 
 class Builder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._shards = _shards.Shards.of(vllm_config)
         self._init_reorder_batch_threshold(_MOST_LATENT_QUERIES, supports_spec_as_decode=True)  # 1 if sharded
         # vLLM leaves memory free for that many expanded tokens.
         self._chunk_rows = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(vllm_config)
-
-    @classmethod
-    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
-        sharded = _shards.Shards.of(vllm_config).ranks > 1
-        return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE if sharded else AttentionCGSupport.UNIFORM_BATCH
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         batch = common_attn_metadata

@@ -14,6 +14,9 @@ class Shards(NamedTuple):
     @classmethod
     def of(cls, vllm_config: Any) -> "Shards":
         parallel = vllm_config.parallel_config
+        if parallel.decode_context_parallel_size > 1 and vllm_config.speculative_config is not None:
+            # vLLM may leave a draft model's cache whole on every rank.
+            raise NotImplementedError("speculative_config is not supported with decode context parallelism")
         return cls(parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size)
 
     def held(self, lengths: Tensor, rank: int) -> Tensor:
