@@ -87,9 +87,9 @@ class Impl(AttentionImpl):
         }
         self._pool: Tensor | None = None
         if self.dcp_world_size > 1:
-            unshardable = {"sliding_window": sliding_window, "alibi_slopes": alibi_slopes, "sinks": sinks}
-            unshardable["attn_type"] = None if attn_type == AttentionType.DECODER else attn_type
-            for name, x in unshardable.items():
+            kind = None if attn_type == AttentionType.DECODER else attn_type
+            given = {"attn_type": kind, "sliding_window": sliding_window, "alibi_slopes": alibi_slopes, "sinks": sinks}
+            for name, x in given.items():
                 if x is not None:
                     raise NotImplementedError(f"this layer's {name} is not supported with decode context parallelism")
 
