@@ -53,12 +53,8 @@ class Builder(AttentionMetadataBuilder):
         decodes = self._may_decode and _batches.one_query_each(batch.query_start_loc_cpu[: size + 1])
         if decodes:
             size = rows = min(size, rows)
-        offsets, lengths, table = (
-            batch.query_start_loc[: size + 1],
-            batch.seq_lens[:size],
-            batch.block_table_tensor[:size],
-        )
-        step = Step(rows, offsets, lengths, table, batch.slot_mapping, batch.causal, decodes)
+        offsets, lengths = batch.query_start_loc[: size + 1], batch.seq_lens[:size]
+        step = Step(rows, offsets, lengths, batch.block_table_tensor[:size], batch.slot_mapping, batch.causal, decodes)
         if sharded:
             step.seq_lens = self._shards.held(lengths, get_dcp_group().rank_in_group)
             if not decodes:
