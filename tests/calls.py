@@ -14,6 +14,7 @@ OPERATORS = [
     "varlen_attention",
     "mla_decode",
     "sparse_mla",
+    "lightning_indexer",
     "merge_attention",
     "rope",
     "rope_and_store",
@@ -24,6 +25,7 @@ WRITTEN = {
     "rope_and_store": ["query", "key_cache", "value_cache"],
     **{operator: ["out"] for operator in ("paged_decode", "paged_prefill", "mla_decode", "sparse_mla", "rope")},
     "varlen_attention": ["out"],
+    "lightning_indexer": ["out"],
 }
 
 
@@ -80,6 +82,10 @@ def valid_call(operator, lengths=(37, 3, 19), *, width=4, blocks=9, dtype=F16, d
         case "mla_decode" | "sparse_mla":
             build, latent = mla_case if operator == "mla_decode" else sparse_case, LATENT if d == D else d
             return paged(build, heads=4, latent=latent, **ragged) | {"out": randn(4 * batch, 4, latent, dtype=dtype)}
+        case "lightning_indexer":
+            case = paged(attention_case, d=d, kv_heads=1, **ragged)
+            del case["value_cache"]
+            return case | {"weights": torch.randn(4 * batch, 4), "top_k": 8, "out": ints([[7] * 8] * 4 * batch)}
         case "merge_attention":
             outs = {"out_a": rows(batch, 4), "out_b": rows(batch, 4)}
             return outs | {"lse_a": torch.randn(batch, 4), "lse_b": torch.randn(batch, 4)}
@@ -130,6 +136,8 @@ def assert_right(operator, before, case, result):
         loaded = oracle.paged_cache_load(**{name: x for name, x in inputs.items() if name not in written})
         for name, rows in zip(written, loaded, strict=True):
             oracle.assert_same_bits(case[name], torch.cat([rows, before[name][len(rows) :]]), name)
+    elif operator == "lightning_indexer":
+        oracle.assert_picked(result, oracle.indexer_logits(**{name: inputs[name] for name in set(inputs) - {"top_k"}}))
     elif operator == "rope":
         oracle.assert_rounded(result, oracle.rope(**inputs))
     elif operator in ("paged_cache_store", "rope_and_store"):

@@ -149,6 +149,32 @@ def sparse_mla(
     return Attention(out, lse, mass)
 
 
+def indexer_logits(query, weights, key_cache, block_table, context_lens, *, cu_seqlens_q=None, scale_cache=None):
+    """For each query, the logits of the keys that it sees, and the sums of their terms' magnitudes."""
+    offsets = range(len(query) + 1) if cu_seqlens_q is None else cu_seqlens_q.tolist()
+    rows = [(torch.zeros(0), torch.zeros(0))] * len(query)
+    for b, length in enumerate(context_lens.tolist()):
+        for t in range(offsets[b], offsets[b + 1]):
+            if (seen := length - (offsets[b + 1] - 1 - t)) > 0:
+                keys, q = _tokens(key_cache, block_table[b], 0, seen)[:, 0].double(), query[t].double()
+                scales = 1 if scale_cache is None else _tokens(scale_cache, block_table[b], 0, seen).flatten()
+                w = weights[t].double()
+                rows[t] = scales * (w @ (q @ keys.T).clamp(min=0)), abs(scales) * (w.abs() @ (q.abs() @ keys.abs().T))
+    return rows
+
+
+def assert_picked(lists, logits):
+    """A list names its row's largest logits, as far as float32 can tell them apart, each once, and then -1."""
+    assert lists.dtype == torch.int32
+    for row, (values, mass) in zip(lists.long(), logits, strict=True):
+        count = min(len(row), len(values))
+        picked = torch.isin(torch.arange(len(values)), row[:count])
+        assert picked.sum() == count and (row[count:] == -1).all()
+        if 0 < count < len(values):
+            slack = 1e-6 * mass
+            assert (values + slack)[picked].min() >= (values - slack)[~picked].max()
+
+
 def merge_attention(out_a, lse_a, out_b, lse_b):
     lse = torch.logaddexp(lse_a.double(), lse_b.double())
     a, b = (

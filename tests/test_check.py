@@ -16,6 +16,7 @@ FUNCTIONS = {  # a backend's function: a tensor that it writes, and the public o
     "varlen_attention": ("out", ["varlen_attention"]),
     "mla_decode": ("lse", ["mla_decode"]),
     "sparse_mla": ("out", ["sparse_mla"]),
+    "lightning_indexer": ("out", ["lightning_indexer"]),
     "merge_attention": ("out", ["merge_attention"]),
     "rope": ("out", ["rope"]),
     "rope_and_store": ("key", ["rope_and_store"]),  # an input, which it must leave alone
@@ -41,7 +42,7 @@ def one_wrong_element(name, function):
         function(call)
         written = getattr(call, FUNCTIONS[name][0])
         host = written.to("cpu", copy=True)
-        host.view(-1)[0] += 0.03
+        host.view(-1)[0] += 0.03 if host.is_floating_point() else 1
         written.copy_(host)
 
     return spoiled

@@ -220,7 +220,7 @@ def test_every_written_tensor_at_other_offsets(backend, operator, inside):
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     for layer in (1, 0, 2):
         case = valid_call(operator)
-        pools = [randn(3, len(case[name]), 2, *case[name].shape[1:]) for name in names]
+        pools = [randn(3, len(case[name]), 2, *case[name].shape[1:]).to(case[name].dtype) for name in names]
         case.update({name: pool[layer, :, 1] for name, pool in zip(names, pools, strict=True)})
         before, untouched = snapshot(case), [pool.clone() for pool in pools]
         read = backend.call(serve, {name: x for name, x in case.items() if name not in names}, pools, layer)

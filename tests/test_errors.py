@@ -204,7 +204,7 @@ def test_a_float8_cache_held_as_bytes(operator):
 def test_caches_in_the_other_layout(operator):
     case = valid_call(operator)
     assert_refused(operator, with_caches(case, as_hnd), ValueError, "kv_layout", ".transpose(1, 2)")
-    if "mla" not in operator:
+    if operator not in ("mla_decode", "sparse_mla", "lightning_indexer"):  # which have no kv_layout
         assert_refused(operator, case | {"kv_layout": "HND"}, ValueError, "kv_layout='NHD'")
 
 

@@ -13,7 +13,7 @@ from tests.released import surface
 NAMES = {
     npu_paged_ops: {
         "merge_attention", "mla_decode", "paged_cache_load", "paged_cache_store", "paged_decode", "paged_prefill",
-        "rope", "rope_and_store", "sparse_mla", "use_backend", "varlen_attention",
+        "rope", "rope_and_store", "sparse_mla", "lightning_indexer", "use_backend", "varlen_attention",
     },
     atb: {
         "_npu_flash_attention", "_npu_flash_attention_prefix_v2", "_npu_flash_attention_qlens",
@@ -33,7 +33,8 @@ NAMES = {
         "npu_gather_pa_kv_cache", "npu_gather_pa_kv_cache_functional", "npu_incre_flash_attention",
         "npu_interleave_rope", "npu_kv_rmsnorm_rope_cache", "npu_mrope", "npu_prompt_flash_attention", "npu_rms_norm",
         "npu_rotary_mul", "npu_scatter_pa_kv_cache", "npu_scatter_pa_kv_cache_functional", "npu_swiglu",
-        "npu_top_k_top_p", "npu_transpose_batchmatmul", "override", "restore",
+        "npu_top_k_top_p", "npu_transpose_batchmatmul", "npu_lightning_indexer", "npu_sparse_flash_attention",
+        "override", "restore",
     },
     flash_attn: {"flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"},
     distributed: {"merge_across_ranks"},

@@ -143,8 +143,6 @@ def test_triton_refuses_it(backend):
 @pytest.mark.parametrize(
     ("change", "error"),
     [
-        ({"k_scale": 0.5}, NotImplementedError),
-        ({"scale_cache": torch.ones(9, 16, 1, 4)}, NotImplementedError),
         ({"q_rope": None}, ValueError),
         ({"rope_cache": None}, ValueError),
         ({"indices": torch.zeros(11, 8, dtype=torch.int32)}, ValueError),
@@ -157,3 +155,21 @@ def test_refusals_name_the_argument(change, error):
     with pytest.raises(error, match=next(iter(change))):
         npu_paged_ops.sparse_mla(**case)
     assert_unchanged(case, before)
+
+
+@SERVED
+def test_a_window_and_picked_keys_are_two_calls_and_a_merge(backend):
+    """DeepSeek V4 takes one softmax, with a sink, over its last 16 tokens and some entries of a second cache."""
+    sinks, picks = torch.randn(4), ints([[30, 2, -1, 11]])
+    recent, older = (sparse_case([length], rope=0, heads=4) for length in (70, 33))
+    query, scale = recent["q_nope"], recent["scale"]
+    latents = recent["latent_cache"], recent["latent_cache"], recent["block_table"], recent["context_lens"]
+    near = backend.paged_decode(query, *latents, scale=scale, window=16, sinks=sinks, return_lse=True)
+    far = backend.sparse_mla(**older | {"q_nope": query, "indices": picks}, return_lse=True)
+
+    def rows(case, keys):
+        return torch.stack([case["latent_cache"][case["block_table"][0, j // 16], j % 16] for j in keys])
+
+    keys = torch.cat([rows(recent, range(54, 70)), rows(older, [30, 2, 11])])[None]
+    expected = oracle.paged_decode(query, keys, keys, ints([[0]]), ints([19]), scale=scale, sinks=sinks)
+    oracle.assert_attention(backend.merge_attention(*near, *far), expected)

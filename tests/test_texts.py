@@ -21,16 +21,16 @@ def test_schemas_mark_all_that_is_written():
 npu_paged_ops::paged_cache_load(Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens,
     Tensor? seq_starts, Tensor(a!) key, Tensor(b!) value, bool cumsum, str kv_layout) -> ()
 npu_paged_ops::paged_cache_store(Tensor key, Tensor? value, Tensor(a!) key_cache, Tensor(b!)? value_cache,
-    Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale, float? k_scale_number, float? v_scale_number, str
-    kv_layout) -> ()
+    Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale, Tensor(c!)? scale_cache, float? k_scale_number,
+    float? v_scale_number, str kv_layout) -> ()
 npu_paged_ops::paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor
     context_lens, Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes,
     Tensor? bias, Tensor? key_ranges, Tensor? tree_mask, Tensor? k_scale, Tensor? v_scale, Tensor(a!) out,
     Tensor(b!)? lse, float? k_scale_number, float? v_scale_number, float? scale, SymInt? window, float?
     softcap, bool causal, bool batch_invariant, str kv_layout) -> ()
 npu_paged_ops::mla_decode(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor
-    block_table, Tensor context_lens, Tensor? cu_seqlens_q, Tensor(a!) out, Tensor(b!)? lse, float scale, bool
-    batch_invariant) -> ()
+    block_table, Tensor context_lens, Tensor? cu_seqlens_q, Tensor? k_scale, Tensor? scale_cache, Tensor(a!)
+    out, Tensor(b!)? lse, float? k_scale_number, float scale, bool batch_invariant) -> ()
 npu_paged_ops::merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor(a!) out,
     Tensor(b!) lse) -> ()
 npu_paged_ops::rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, Tensor? axes, Tensor(a!) out, str

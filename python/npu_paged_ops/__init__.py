@@ -4,6 +4,7 @@ from npu_paged_ops import distributed as distributed
 from npu_paged_ops.backends import use_backend
 from npu_paged_ops.ops.attention import paged_decode, paged_prefill
 from npu_paged_ops.ops.cache import paged_cache_load, paged_cache_store
+from npu_paged_ops.ops.indexer import lightning_indexer
 from npu_paged_ops.ops.merge import merge_attention
 from npu_paged_ops.ops.mla import mla_decode
 from npu_paged_ops.ops.rope import rope, rope_and_store
@@ -13,6 +14,7 @@ from npu_paged_ops.ops.varlen import varlen_attention
 __version__ = "0.1.0"
 
 __all__ = [
+    "lightning_indexer",
     "merge_attention",
     "mla_decode",
     "paged_cache_load",

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import ascend_report, ascend_times
 from npu_paged_ops._adapters import _register
-from tests.calls import OPERATORS
+from tests.calls import served_by
 
 pytestmark = pytest.mark.ascend
 
@@ -63,7 +63,7 @@ def test_the_report_has_versions_and_checks_and_outlives_failed_steps(tmp_path, 
     report = (tmp_path / "report.md").read_text()
     assert stop.value.code == 1 and capsys.readouterr().out.startswith(report)
     assert "torch_npu" in report and "CANN" in report and "All passed on npu:0" in report
-    assert {line.split()[0] for line in report.splitlines() if line.endswith(" ok")} == set(OPERATORS)
+    assert {line.split()[0] for line in report.splitlines() if line.endswith(" ok")} == set(served_by("ascend"))
     assert "| d8 | failed: see below |" in report and report.count("this needs torch_npu and a real NPU") == 2
 
 

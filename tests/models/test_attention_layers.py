@@ -95,12 +95,32 @@ class AbsorbedLatent(PagedLayer):
         latent, k_rope = layer.kv_a_proj_with_mqa(x)[:, None].tensor_split([layer.kv_lora_rank], dim=2)
         latent, k_rope = self.ours(layer.kv_a_layernorm(latent)), self.ours(k_rope)
 
-        style = "gptj" if layer.config.rope_interleave else "neox"
+        style = "gptj" if getattr(layer.config, "rope_interleave", True) else "neox"
         ops.rope_and_store(
             q_rope, k_rope, latent, positions, *self.angles, rope_cache, latent_cache, slots, style=style
         )
-        out = ops.mla_decode(q_nope, q_rope, *self.caches, table, lengths, scale=layer.scaling, cu_seqlens_q=offsets)
+        batch = {"block_table": table, "context_lens": lengths, "cu_seqlens_q": offsets}
+        out = self.mla(x, positions, slots, batch, q_nope, q_rope, *self.caches)
         return torch.einsum("thr,hvr->thv", out.float().cpu(), value_up)
+
+    def mla(self, x, positions, slots, batch, *tensors):
+        return ops.mla_decode(*tensors, **batch, scale=self.layer.scaling)
+
+
+class SparseLatent(AbsorbedLatent):
+    """The indexer stays in float32, since a pick that rounding changes would be no fault."""
+
+    def __init__(self, model, device, dtype):
+        super().__init__(model, device, dtype)
+        self.index_cache = self.new_cache(1, self.layer.indexer.head_dim).float()
+
+    def mla(self, x, positions, slots, batch, *tensors):
+        layer, indexer = self.layer, self.layer.indexer
+        q = indexer.wq_b(layer.q_a_layernorm(layer.q_a_proj(x))).view(len(x), indexer.n_heads, -1)
+        k = indexer.k_norm(indexer.wk(x))[:, None]
+        ops.rope_and_store(q, k, None, positions, *self.angles, self.index_cache, None, slots)
+        indices = ops.lightning_indexer(q, indexer.weights_proj(x), self.index_cache, **batch, top_k=indexer.index_topk)
+        return ops.sparse_mla(*tensors, **batch, indices=indices, scale=layer.scaling)
 
 
 def assert_matches(model, device, dtype, **options):
@@ -145,3 +165,13 @@ def test_deepseek_v3_absorbed_mla(device, dtype, interleave):
         rope_parameters=yarn,
     )  # fmt: skip
     assert AbsorbedLatent(model, device, dtype).error() < TOLERANCE[dtype]
+
+
+def test_deepseek_v32_indexer_and_sparse_mla(dtype):
+    model = random_model(
+        "deepseek_v32", num_hidden_layers=1, first_k_dense_replace=1, num_key_value_heads=4, q_lora_rank=48,
+        kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=96, index_n_heads=32,
+        index_head_dim=128, index_topk=16,
+    )  # fmt: skip
+    assert SparseLatent(model, "cpu", dtype).error() < TOLERANCE[dtype]
+    assert AbsorbedLatent(model, "cpu", dtype).error() > 5 * TOLERANCE[dtype]

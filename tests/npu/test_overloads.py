@@ -40,6 +40,7 @@ def sample(overload):
         "npu_prompt_flash_attention": older,
         "npu_incre_flash_attention": older,
         "npu_sparse_flash_attention": test_sparse.Case("TND", "TND").arguments | {"return_softmax_lse": True},
+        "npu_lightning_indexer": test_sparse.indexer_call("TND", "PA_BSND")[0],
         "npu_attention_update": {"lse": list(torch.randn(2, 3)), "local_out": list(randn(2, 3, 8)), "update_type": 1},
         "npu_scatter_pa_kv_cache": test_cache.scatter_call() | {"cache_mode": "Norm"},
         "npu_gather_pa_kv_cache": gather,

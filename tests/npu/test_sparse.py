@@ -1,4 +1,4 @@
-"""`npu_sparse_flash_attention`."""
+"""`npu_sparse_flash_attention` and `npu_lightning_indexer`."""
 
 import itertools
 import math
@@ -98,3 +98,44 @@ def test_sparse_rows_past_the_totals_are_zero_and_statistics_are_empty_unless_as
 def test_a_bad_sparse_argument_is_named(backend, change, error):
     with pytest.raises(error, match=f"^{next(iter(change))} "):
         backend.call(npu.npu_sparse_flash_attention, **Case("TND", "PA_BSND").arguments | change)
+
+
+@pytest.mark.parametrize(("layout_query", "layout_kv"), LAYOUTS)
+@pytest.mark.parametrize("name", ["actual_seq_lengths_query", "actual_seq_lengths_kv"])
+@pytest.mark.parametrize("length", [-1, 999])
+def test_the_cpu_names_a_bad_sparse_length(layout_query, layout_kv, name, length):
+    arguments = Case(layout_query, layout_kv).arguments
+    arguments[name][3] = length
+    with pytest.raises(ValueError, match=rf"^{name}\[3\] .* got {length}"):
+        npu.npu_sparse_flash_attention(**arguments, sparse_mode=0)
+
+
+def indexer_call(layout_query, layout_key, sees=common.causal):
+    """The arguments, and the result. Small integers make every logit exact, and many of them equal."""
+    case, top_k, weights, lists = Case(layout_query, layout_key), 6, [], []
+    for b, (q, k) in enumerate(zip(case.q, case.k, strict=True)):
+        n, m = len(q), len(k)
+        weights.append(torch.randint(-2, 3, (n, 4, 1)).half())
+        logits = (weights[b] * (q[..., :LATENT].round().double() @ k[:, 0, :LATENT].round().double().T).relu()).sum(1)
+        rows = [sorted((-logits[i, j], j) for j in range(m) if sees(b, i, j, n, m)) for i in range(n)]
+        lists.append(ints([([j for _, j in row] + [-1] * top_k)[:top_k] for row in rows]).view(n, 1, top_k))
+    given = common.renamed(case.arguments, actual_seq_lengths_kv="actual_seq_lengths_key", layout_kv="layout_key")
+    arguments = {name: x for name, x in given.items() if name.startswith(("actual", "layout", "block"))}
+    arguments |= {name: given[name].round() for name in ("query", "key")}
+    arguments |= {"weights": common.laid_out(weights, layout_query)[..., 0], "sparse_count": top_k}
+    return arguments, common.laid_out(lists, layout_query, fill=-1)
+
+
+@pytest.mark.parametrize(("layout_query", "layout_key"), LAYOUTS)
+@pytest.mark.parametrize(("sparse_mode", "sees"), [(3, common.causal), (0, common.everything)])
+def test_the_indexer_lists_the_best_first(layout_query, layout_key, sparse_mode, sees):
+    arguments, expected = indexer_call(layout_query, layout_key, sees)
+    oracle.assert_same_bits(npu.npu_lightning_indexer(**arguments, sparse_mode=sparse_mode)[0], expected)
+
+
+@pytest.mark.parametrize(
+    "change", [{"sparse_count": 0}, {"weights": nans(8, 3)}, {"layout_key": "NZ"}, {"actual_seq_lengths_key": None}]
+)
+def test_a_bad_indexer_argument_is_named(change):
+    with pytest.raises(ValueError, match=f"^{next(iter(change))} "):
+        npu.npu_lightning_indexer(**indexer_call("TND", "PA_BSND")[0] | change)

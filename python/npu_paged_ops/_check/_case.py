@@ -8,7 +8,8 @@ from torch import Tensor
 
 from npu_paged_ops.testing import hostile_cache
 
-_RESULTS = {"paged_cache_load": ("key", "value"), "rope": ("out",)}  # the others return nothing, or (out, lse)
+# The others return nothing, or (out, lse).
+_RESULTS = {"paged_cache_load": ("key", "value"), "rope": ("out",), "lightning_indexer": ("out",)}
 
 
 class Case(NamedTuple):

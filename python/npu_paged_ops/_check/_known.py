@@ -11,7 +11,7 @@ from npu_paged_ops._check._case import Case, paged
 
 
 def known_cases() -> list[Case]:
-    return [*_cache(), *_attention(), *_rope()]
+    return [*_cache(), *_attention(), _indexer(), *_rope()]
 
 
 def _rows(*values: float) -> Tensor:
@@ -85,6 +85,16 @@ def _attention() -> list[Case]:
             out_b=_rows(5, nan), lse_b=torch.tensor([[log(3)], [-inf]]),
         ),
     ]  # fmt: skip
+
+
+def _indexer() -> Case:
+    """The logit of key k is 8 k where it is positive, and -24 k elsewhere: 16, 24, 16 and 40."""
+    keys = _rows(2, -1, 2, 5)
+    call = paged(keys, keys, [4]) | {"query": torch.tensor([[1.0], [-1]]).repeat(4, 1, 8), "top_k": 2}
+    call |= {"weights": torch.tensor([[1.0, 3]] * 4), "cu_seqlens_q": torch.tensor([0, 4])}
+    del call["value_cache"]
+    picked = torch.tensor([[0, -1], [1, 0], [1, 0], [3, 1]], dtype=torch.int32)
+    return Case(ops.lightning_indexer, "a tie, and a query that sees too few keys", call, {"out": picked})
 
 
 def _rope() -> list[Case]:

@@ -63,7 +63,7 @@ def attention_with_lse(
     """The LSE is [T, H, 1], in the output's dtype."""
     mask_type, calc_type = _modes(mask_type, calc_type, cache_mode, qseqlen)
     _layouts.refuse_int8("q_nope", q_nope)
-    _checks.not_bytes(_checks.NOT_FOR_MLA, ctkv=ctkv, k_rope=k_rope)
+    _checks.not_bytes(ctkv=ctkv, k_rope=k_rope)
     _checks.rank("q_nope", q_nope, "T, H, R")
     _layouts.by_head("q_nope", q_nope, "q_headnum", q_headnum)
     if kv_headnum != 1:

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 from collections.abc import Callable, Iterator
 
-from npu_paged_ops.ops import attention, cache, merge, mla, rope, sparse_mla, varlen  # noqa: F401  (the operators)
+from npu_paged_ops.ops import attention, cache, indexer, merge, mla, rope, sparse_mla, varlen  # noqa: F401
 from npu_paged_ops.ops._backend import Backend, choice
 from npu_paged_ops.ops._operator import OPERATORS
 

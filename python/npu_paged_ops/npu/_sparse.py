@@ -1,26 +1,52 @@
-"""MLA over the keys that an indexer picked. Its lengths are on the device, so all arithmetic on them is too."""
+"""Sparse attention: the indexer that picks keys, and MLA over those."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_paged_ops._adapters import _layouts
 from npu_paged_ops._adapters._table import Entry
-from npu_paged_ops.ops import _checks
+from npu_paged_ops.npu import _options
+from npu_paged_ops.npu._device_batch import NO_LIMIT, DeviceBatch
+from npu_paged_ops.ops import _checks, indexer
 from npu_paged_ops.ops.sparse_mla import sparse_mla
 
-_NO_LIMIT = 2**63 - 1
-_AXES = {"BSND": "B, S, N, D", "TND": "T, N, D", "PA_BSND": "blocks, P, N, D"}
-_ALL, _CAUSAL = 0, 3
+_MODE = f"int sparse_mode=3, int pre_tokens={NO_LIMIT}, int next_tokens={NO_LIMIT}"
 
 
-class _Keys(NamedTuple):
-    """Where each sequence's keys are, as pages."""
+def _lists(query: Tensor, sparse_count: int, **call: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty((*query.shape[:-2], 1, sparse_count), dtype=torch.int32), query.new_empty(0)
 
-    table: Tensor
-    lengths: Tensor
-    starts: Tensor | None = None  # in the one page that packed sequences share
+
+@Entry(
+    "npu",
+    "npu_lightning_indexer(Tensor query, Tensor key, Tensor weights, *, Tensor? actual_seq_lengths_query=None, "
+    'Tensor? actual_seq_lengths_key=None, Tensor? block_table=None, str layout_query="BSND", str layout_key="BSND", '
+    f"int sparse_count=2048, {_MODE}, bool return_value=False) -> (Tensor, Tensor)",
+    names={
+        "key_cache": "key", "context_lens": "actual_seq_lengths_key", "cu_seqlens_q": "actual_seq_lengths_query",
+        "actual_seq_lengths_kv": "actual_seq_lengths_key", "layout_kv": "layout_key",
+    },
+    fake=_lists,
+    plain=True,  # we have no Ascend kernel for it
+)  # fmt: skip
+def lightning_indexer(
+    actual_seq_lengths_key: Tensor | None, layout_key: str, return_value: bool, **call: Any
+) -> tuple[Tensor, Tensor]:
+    """Best first. A key that the query does not see is never listed."""
+    _options.refuse(return_value=return_value)
+    batch = DeviceBatch.of(call | {"actual_seq_lengths_kv": actual_seq_lengths_key, "layout_kv": layout_key})
+    query, key, weights, table = call["query"], call["key"], call["weights"], batch.table
+    if call["sparse_count"] < 1:
+        raise ValueError(f"sparse_count must be at least 1, got {call['sparse_count']}")
+    _checks.shape("weights", weights, query.shape[:-1], "query")
+    if batch.starts is not None:  # pages of one token
+        key, table = key[:, None], batch.starts[:, None] + torch.arange(len(key), device=key.device)
+    lists, no_values = _lists(**call)
+    query, weights = _layouts.dense(query).flatten(0, -3), weights.flatten(0, -2)
+    indexer.pick(query, weights, key, table, batch.lengths, batch.offsets, None, lists.flatten(0, -2), True)
+    return lists, no_values
 
 
 def _results(query: Tensor, return_softmax_lse: bool, **call: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,8 +60,8 @@ def _results(query: Tensor, return_softmax_lse: bool, **call: Any) -> tuple[Tens
     "npu_sparse_flash_attention(Tensor query, Tensor key, Tensor? value, Tensor sparse_indices, float scale_value, *, "
     "Tensor? block_table=None, Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_kv=None, "
     'Tensor? query_rope=None, Tensor? key_rope=None, int sparse_block_size=1, str layout_query="BSND", '
-    f'str layout_kv="BSND", int sparse_mode=3, int pre_tokens={_NO_LIMIT}, int next_tokens={_NO_LIMIT}, '
-    "int attention_mode=0, bool return_softmax_lse=False, Tensor? sinks=None) -> (Tensor, Tensor, Tensor)",
+    f'str layout_kv="BSND", {_MODE}, int attention_mode=0, bool return_softmax_lse=False, Tensor? sinks=None) '
+    "-> (Tensor, Tensor, Tensor)",
     names={
         "q_nope": "query", "q_rope": "query_rope", "latent_cache": "key", "rope_cache": "key_rope",
         "context_lens": "actual_seq_lengths_kv", "cu_seqlens_q": "actual_seq_lengths_query",
@@ -45,21 +71,11 @@ def _results(query: Tensor, return_softmax_lse: bool, **call: Any) -> tuple[Tens
 )  # fmt: skip
 def attention(**call: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`value` stands for `key`, and is not read. The LSE is given as a row's maximum, with a sum of 1."""
-    _check_modes(**call)
-    _check_tensors(**call)
-    query, totals = call["query"], call["actual_seq_lengths_query"]
-    packed, causal = call["layout_query"] == "TND", call["sparse_mode"] == _CAUSAL
-    keys = _keys(len(query) if totals is None else len(totals), **call)
-    indices = _listed(call["sparse_indices"].flatten(0, -2), call["sparse_block_size"])
-    table, lengths, offsets = keys.table, keys.lengths, None
-    if packed and causal and keys.starts is None:
-        offsets = torch.nn.functional.pad(totals, (1, 0))
-    else:  # each query becomes a sequence, as long as the keys that it may see
-        owner, later = _packed_rows(totals, len(query)) if packed else _padded_rows(totals, query)
-        table, lengths = table[owner], (lengths[owner] - later * causal).clamp(min=0) * (later >= 0)
-        if keys.starts is not None:
-            first = keys.starts[owner]
-            lengths, indices = lengths + first, torch.where(indices < 0, -1, indices + first[:, None])
+    table, lengths, offsets, starts = DeviceBatch.of(call)
+    _check_attention(**call)
+    query, indices = call["query"], _listed(call["sparse_indices"].flatten(0, -2), call["sparse_block_size"])
+    if starts is not None:
+        lengths, indices = lengths + starts, torch.where(indices < 0, -1, indices + starts[:, None])
 
     out, largest, total = _results(**call)
     q_nope, q_rope = _layouts.dense(query).flatten(0, -3), call["query_rope"]
@@ -74,63 +90,19 @@ def attention(**call: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, largest, total
 
 
-def _check_modes(attention_mode: int, sparse_mode: int, sparse_block_size: int, **call: Any) -> None:
+def _check_attention(attention_mode: int, sparse_block_size: int, sparse_indices: Tensor, **call: Any) -> None:
+    """The modes, and what reshaping would hide from `sparse_mla` or trip over."""
     if attention_mode != 2:
         raise NotImplementedError(f"attention_mode must be 2, which is MLA with absorbed weights, got {attention_mode}")
-    if sparse_mode not in (_ALL, _CAUSAL):
-        raise NotImplementedError(f"sparse_mode must be 0 or 3, got {sparse_mode}")
-    for name in ("pre_tokens", "next_tokens"):
-        if call[name] != _NO_LIMIT:
-            raise NotImplementedError(f"{name} is not supported: leave it at its default")
     if not 1 <= sparse_block_size <= 128:
         raise ValueError(f"sparse_block_size must be from 1 to 128, got {sparse_block_size}")
-    _checks.choice("layout_query", call["layout_query"], ("BSND", "TND"))
-    _checks.choice("layout_kv", call["layout_kv"], list(_AXES))
-
-
-def _check_tensors(layout_query: str, layout_kv: str, **call: Any) -> None:
-    """What reshaping would hide from `sparse_mla`, or trip over."""
-    query, key, indices = call["query"], call["key"], call["sparse_indices"]
-    _checks.same_device({name: x for name, x in call.items() if isinstance(x, Tensor)})
-    _checks.rank("query", query, _AXES[layout_query])
-    _checks.rank("key", key, _AXES[layout_kv])
-    _layouts.refuse_int8("key", key)
-    _layouts.refuse_nz("key", key)
     if call["value"] is not None:
-        _checks.shape("value", call["value"], key.shape, "key")
-    _checks.dtype("sparse_indices", indices, (torch.int32, torch.int64))
-    _checks.shape("sparse_indices", indices, (*query.shape[:-2], 1, *indices.shape[-1:]), "query")
+        _checks.shape("value", call["value"], call["key"].shape, "key")
+    _checks.dtype("sparse_indices", sparse_indices, (torch.int32, torch.int64))
+    _checks.shape("sparse_indices", sparse_indices, (*call["query"].shape[:-2], 1, *sparse_indices.shape[-1:]), "query")
     for name in ("query", "key"):
         if (rope := call[f"{name}_rope"]) is not None:
             _checks.shape(f"{name}_rope", rope, (*call[name].shape[:-1], *rope.shape[-1:]), name)
-    for name, layout in (("actual_seq_lengths_query", layout_query), ("actual_seq_lengths_kv", layout_kv)):
-        if (lengths := call[name]) is not None:
-            _checks.dtype(name, lengths, (torch.int32, torch.int64))
-            _checks.rank(name, lengths, "B")
-        if layout != "BSND" and (lengths is None or (len(query) and not len(lengths))):
-            raise ValueError(f"{name} must have an entry for each sequence in layout {layout}, got none")
-    if layout_query == "BSND" and (lengths := call["actual_seq_lengths_query"]) is not None:
-        _checks.same_size("batch size", "actual_seq_lengths_query", len(lengths), "query", len(query))
-    if (call["block_table"] is not None) != (layout_kv == "PA_BSND"):
-        raise ValueError(f"block_table must be given if and only if layout_kv is 'PA_BSND', got {layout_kv!r}")
-
-
-def _keys(
-    batch: int, key: Tensor, block_table: Tensor | None, actual_seq_lengths_kv: Tensor | None, **call: Any
-) -> _Keys:
-    lengths = actual_seq_lengths_kv
-    if lengths is None:
-        lengths = key.new_full((batch,), key.shape[1], dtype=torch.int32)
-    _checks.same_size("batch size", "actual_seq_lengths_kv", len(lengths), "query", batch)
-    if block_table is not None:
-        _checks.index("block_table", block_table, "B, pages")
-        _checks.same_size("batch size", "block_table", len(block_table), "query", batch)
-        return _Keys(block_table, lengths)
-    if key.dim() == 4:
-        _checks.same_size("batch size", "key", len(key), "query", batch)
-        return _Keys(torch.arange(batch, device=key.device)[:, None], lengths)
-    starts = torch.nn.functional.pad(lengths, (1, 0))[:-1].long()
-    return _Keys(lengths.new_zeros(batch, 1), lengths - starts, starts)
 
 
 def _listed(entries: Tensor, size: int) -> Tensor:
@@ -139,18 +111,3 @@ def _listed(entries: Tensor, size: int) -> Tensor:
     if size == 1:
         return entries
     return (entries[:, :, None].long() * size + torch.arange(size, device=entries.device)).flatten(1)
-
-
-def _packed_rows(totals: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each row's sequence, and how many of its queries come later: less than 0 for padding."""
-    rows = torch.arange(count, device=totals.device)
-    owner = torch.searchsorted(totals.contiguous().long(), rows, right=True).clamp(max=len(totals) - 1)
-    return owner, totals[owner] - 1 - rows
-
-
-def _padded_rows(lengths: Tensor | None, query: Tensor) -> tuple[Tensor, Tensor]:
-    """The same."""
-    batch, count = query.shape[:2]
-    rows = torch.arange(batch * count, device=query.device)
-    owner = rows // max(count, 1)
-    return owner, (count if lengths is None else lengths[owner]) - 1 - (rows - owner * count)

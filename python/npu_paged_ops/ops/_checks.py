@@ -15,7 +15,6 @@ PER_HEAD_DTYPES = (*DATA_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64, torch.uint32)
 MAX_HEAD_SIZE = 576
 MAX_TREE_SIZE = 128
-NOT_FOR_MLA = ", but MLA takes no float8 cache"
 NO_KV_LAYOUT = ". This operator has no kv_layout: pass an [N, Hk, P, D] cache as its .transpose(1, 2)"
 
 
@@ -55,13 +54,11 @@ def dtype(name: str, x: Tensor, options: Sequence[torch.dtype]) -> None:
         raise TypeError(f"{name} must be {_either(options)}, got {_either([x.dtype])}")
 
 
-def not_bytes(proviso: str = "", **caches: Tensor | None) -> None:
+def not_bytes(**caches: Tensor | None) -> None:
     """Engines allocate a float8 cache as uint8."""
     for name, x in caches.items():
         if x is not None and x.dtype == torch.uint8:
-            raise TypeError(
-                f"{name} must not be uint8: a float8 cache held as bytes is its .view(torch.float8_e4m3fn){proviso}"
-            )
+            raise TypeError(f"{name} must not be uint8: a float8 cache held as bytes is its .view(torch.float8_e4m3fn)")
 
 
 def same_dtype(name: str, x: Tensor, other_name: str, other: Tensor, *, also: torch.dtype | None = None) -> None:
@@ -119,6 +116,26 @@ def cache(name: str, x: Tensor, kv_layout: str) -> tuple[int, int, int, int]:
     if surely(page < 1) or surely(kv_heads < 1) or surely(size < 1):
         raise ValueError(f"{name} must have a page size, head count and head size of at least 1, got {list(x.shape)}")
     return (blocks, page, kv_heads, size) if kv_layout == "NHD" else (blocks, kv_heads, page, size)
+
+
+def shared_cache(name: str, x: Tensor) -> int:
+    """Of one KV head, which all query heads share. Returns its size."""
+    _, page, kv_heads, size = cache(name, x, "NHD")
+    if surely(kv_heads != 1):
+        hint = NO_KV_LAYOUT if surely(page == 1) else ""
+        raise ValueError(f"{name} must have one KV head, as [N, P, 1, D], got {list(x.shape)}{hint}")
+    return size
+
+
+def scale_cache(x: Tensor, keys_name: str, keys: Tensor) -> None:
+    """`keys` is a valid cache, in the same layout."""
+    dtype(f"with scale_cache, {keys_name}", keys, (FLOAT8,))
+    dtype("scale_cache", x, (torch.float32,))
+    data("scale_cache", x, "N, P, Hk, G")
+    groups, size = x.shape[3], keys.shape[3]
+    shape("scale_cache", x, (*keys.shape[:3], groups), keys_name)
+    if surely(groups < 1) or surely(size % groups != 0):
+        raise ValueError(f"scale_cache must cut the {size} channels of {keys_name} into equal groups, got {groups}")
 
 
 def suspect_layout(error: Exception, kv_layout: str, check: Callable[[str], None]) -> None:

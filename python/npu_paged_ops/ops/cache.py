@@ -64,20 +64,25 @@ def paged_cache_store(
     k_scale: Scale = None,
     v_scale: Scale = None,
     kv_layout: str = "NHD",
+    scale_cache: Tensor | None = None,  # [N, P, Hk, G]
 ) -> None:
     """Writes token t at block `slot_mapping[t] // P`, row `slot_mapping[t] % P`. Negative slots are skipped.
 
     Data in the cache's dtype is stored bit for bit, unless there is a scale: a float, or a floating tensor of 1 or Hk
     values. Then `x / scale` is stored. A float8_e4m3fn cache takes any floating data, and saturates.
     `value` and `value_cache` may both be None. A slot that repeats holds unspecified values.
+
+    With the float32 `scale_cache`, each of G equal groups of a key's channels is divided by a scale of its own,
+    `2 ** ceil(log2(max(amax / 448, 1e-4)))`, which is stored there. `key_cache` is then float8.
     """
     _arguments.tensors(
-        {"key": key, "key_cache": key_cache, "slot_mapping": slot_mapping}, {"value": value, "value_cache": value_cache}
+        {"key": key, "key_cache": key_cache, "slot_mapping": slot_mapping},
+        {"value": value, "value_cache": value_cache, "scale_cache": scale_cache},
     )
     k_tensor, k_number = _arguments.scale("k_scale", k_scale, key)
     v_tensor, v_number = _arguments.scale("v_scale", v_scale, key)
     (_TRACED_STORE if torch.compiler.is_compiling() else _STORE)(
-        key, value, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, k_number, v_number,
+        key, value, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, scale_cache, k_number, v_number,
         _arguments.text("kv_layout", kv_layout),
     )  # fmt: skip
 
@@ -105,6 +110,7 @@ class StoreCall(NamedTuple):
     k_scale_number: float | None
     v_scale_number: float | None
     kv_layout: str
+    scale_cache: Tensor | None = None
 
 
 def _count_rows(
@@ -198,6 +204,12 @@ def check_store(call: StoreCall) -> None:
         raise ValueError(f"value and value_cache must both be tensors or both be None, got only {given}")
     elif call.v_scale is not None or call.v_scale_number is not None:
         raise ValueError("v_scale must be None when value is None, got a scale")
+    if call.scale_cache is not None:
+        if any(x is not None for x in (call.k_scale, call.k_scale_number, call.v_scale, call.v_scale_number)):
+            raise ValueError("scale_cache must not be given together with k_scale or v_scale")
+        _checks.dtype("with scale_cache, key", call.key, _checks.DATA_DTYPES)
+        _checks.scale_cache(call.scale_cache, "key_cache", call.key_cache)
+        _checks.writable("scale_cache", call.scale_cache)
 
 
 def _check_stored(
@@ -230,11 +242,12 @@ _LOAD = Operator(
 
 _STORE = Operator(
     "paged_cache_store(Tensor key, Tensor? value, Tensor(a!) key_cache, Tensor(b!)? value_cache, Tensor slot_mapping, "
-    "Tensor? k_scale, Tensor? v_scale, float? k_scale_number, float? v_scale_number, str kv_layout) -> ()",
+    "Tensor? k_scale, Tensor? v_scale, Tensor(c!)? scale_cache, float? k_scale_number, float? v_scale_number, "
+    "str kv_layout) -> ()",
     StoreCall,
     check_store,
     lambda call: _values.slots(call.slot_mapping, call.key_cache, call.value_cache),
-    lambda call: Axes([["key", "value", "slot_mapping"], CACHES]),
+    lambda call: Axes([["key", "value", "slot_mapping"], [*CACHES, "scale_cache"]]),
     alternating=CACHES,
 ).overload
 _TRACED_STORE = _numbers.traced(_STORE)

@@ -101,7 +101,7 @@ class RopeAndStoreCall(NamedTuple):
     @property
     def store(self) -> StoreCall:
         """The store, were the key not rotated."""
-        return StoreCall(*[getattr(self, name) for name in StoreCall._fields])
+        return StoreCall(**{name: x for name, x in self._asdict().items() if name in StoreCall._fields})
 
 
 def _check_rotation(name: str, x: Tensor, call: RopeCall | RopeAndStoreCall) -> None:

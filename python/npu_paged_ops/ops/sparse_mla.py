@@ -25,7 +25,7 @@ def sparse_mla(
     cu_seqlens_q: Tensor | None = None,  # [B + 1]
     sinks: Tensor | None = None,  # [H]
     k_scale: Scale = None,
-    scale_cache: Tensor | None = None,
+    scale_cache: Tensor | None = None,  # [N, P, 1, G]
     out: Tensor | None = None,  # [T, H, R]
     return_lse: bool = False,
 ) -> Any:
@@ -33,22 +33,21 @@ def sparse_mla(
 
     An entry is a position in the query's sequence, and the order is free. A negative entry, or one past the query's
     own position, is skipped. A repeated one counts twice. `q_rope` and `rope_cache` may both be None. Sinks, empty rows
-    and the LSE are as in `paged_prefill`. `k_scale` and `scale_cache` are for float8 caches, which no backend serves.
+    and the LSE are as in `paged_prefill`. Float8 caches and their scales are as in `mla_decode`.
     """
-    if k_scale is not None or scale_cache is not None:
-        name = "scale_cache" if k_scale is None else "k_scale"
-        raise NotImplementedError(f"{name} is given, but sparse_mla takes no float8 cache")
     _arguments.tensors(
         {"q_nope": q_nope, "latent_cache": latent_cache, "block_table": block_table, "context_lens": context_lens,
          "indices": indices},
-        {"q_rope": q_rope, "rope_cache": rope_cache, "cu_seqlens_q": cu_seqlens_q, "sinks": sinks, "out": out},
+        {"q_rope": q_rope, "rope_cache": rope_cache, "cu_seqlens_q": cu_seqlens_q, "sinks": sinks,
+         "scale_cache": scale_cache, "out": out},
     )  # fmt: skip
+    k_tensor, k_number = _arguments.scale("k_scale", k_scale, q_nope)
     out = _limits.new_output("q_nope", q_nope, q_nope.shape) if out is None else out
     return_lse = _arguments.flag("return_lse", return_lse)
     lse = _limits.new_output("q_nope", q_nope, q_nope.shape[:2], torch.float32) if return_lse else None
     (_TRACED if torch.compiler.is_compiling() else _OPERATOR)(
-        q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, indices, cu_seqlens_q, sinks, out, lse,
-        _arguments.real("scale", scale),
+        q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, indices, cu_seqlens_q, sinks, k_tensor,
+        scale_cache, out, lse, k_number, _arguments.real("scale", scale),
     )  # fmt: skip
     return out if lse is None else (out, lse)
 
@@ -63,8 +62,11 @@ class SparseMlaCall(NamedTuple):
     indices: Tensor
     cu_seqlens_q: Tensor | None  # None: one query a sequence
     sinks: Tensor | None
+    k_scale: Tensor | None
+    scale_cache: Tensor | None
     out: Tensor
     lse: Tensor | None
+    k_scale_number: float | None
     scale: float
 
 
@@ -95,13 +97,13 @@ def _check_values(call: SparseMlaCall) -> None:
 def _axes(call: SparseMlaCall) -> Axes:
     tokens, sequences = ["q_nope", "q_rope", "indices", "out", "lse"], ["block_table", "context_lens", "cu_seqlens_q"]
     rows = [tokens + sequences] if call.cu_seqlens_q is None else [tokens, sequences]
-    return Axes([*rows, ["latent_cache", "rope_cache"]], ["block_table", "indices"])
+    return Axes([*rows, ["latent_cache", "rope_cache", "scale_cache"]], ["block_table", "indices"])
 
 
 _OPERATOR = Operator(
     "sparse_mla(Tensor q_nope, Tensor? q_rope, Tensor latent_cache, Tensor? rope_cache, Tensor block_table, "
-    "Tensor context_lens, Tensor indices, Tensor? cu_seqlens_q, Tensor? sinks, Tensor(a!) out, Tensor(b!)? lse, "
-    "float scale) -> ()",
+    "Tensor context_lens, Tensor indices, Tensor? cu_seqlens_q, Tensor? sinks, Tensor? k_scale, Tensor? scale_cache, "
+    "Tensor(a!) out, Tensor(b!)? lse, float? k_scale_number, float scale) -> ()",
     SparseMlaCall,
     _check,
     _check_values,

@@ -4,22 +4,24 @@ import torch
 
 from npu_paged_ops.ops._backend import Backend, Kernel, eagerly
 
-from . import attention, cache, merge, rope, sparse_mla
+from . import attention, cache, indexer, merge, rope, sparse_mla
 
 _SCALES, _ROPE = "float8 k_scale k_scale_number v_scale v_scale_number", "style=neox style=gptj axes"
 _ATTENTION = "lse batch_invariant scale softcap sinks alibi_slopes bias causal window key_ranges"
+_MLA = "float8 k_scale k_scale_number scale_cache cu_seqlens_q lse scale"
 
 BACKEND = Backend(
     "reference",
     {
         "paged_cache_load": Kernel(cache.paged_cache_load, "float8 seq_starts cumsum"),
-        "paged_cache_store": Kernel(cache.paged_cache_store, f"{_SCALES} value value_cache"),
+        "paged_cache_store": Kernel(cache.paged_cache_store, f"{_SCALES} value value_cache scale_cache"),
         "paged_attention": Kernel(
             attention.paged_attention, f"{_SCALES} {_ATTENTION} cu_seqlens_q value_block_table tree_mask"
         ),
         "varlen_attention": Kernel(attention.varlen_attention, _ATTENTION),
-        "mla_decode": Kernel(attention.mla_decode, "cu_seqlens_q lse batch_invariant scale"),
-        "sparse_mla": Kernel(sparse_mla.sparse_mla, "q_rope rope_cache cu_seqlens_q sinks lse scale"),
+        "mla_decode": Kernel(attention.mla_decode, f"{_MLA} batch_invariant"),
+        "sparse_mla": Kernel(sparse_mla.sparse_mla, f"{_MLA} q_rope rope_cache sinks"),
+        "lightning_indexer": Kernel(indexer.lightning_indexer, "float8 cu_seqlens_q scale_cache best_first"),
         "merge_attention": Kernel(merge.merge_attention),
         "rope": Kernel(rope.rope, _ROPE),
         "rope_and_store": Kernel(rope.rope_and_store, f"{_SCALES} {_ROPE} value value_cache"),

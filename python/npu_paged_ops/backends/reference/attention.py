@@ -7,6 +7,7 @@ import bisect
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ class _Chunk(NamedTuple):
     query_count: int  # of the sequence
 
 
-def _gather(cache: Tensor, table_row: Tensor, start: int, stop: int, kv_heads: slice) -> Tensor:
+def gather(cache: Tensor, table_row: Tensor, start: int, stop: int, kv_heads: slice = slice(None)) -> Tensor:
     """Tokens start..stop-1 of one sequence, as [tokens, KV heads, D]."""
     page = cache.shape[1]
     blocks = table_row[start // page : -(-stop // page)].long()
@@ -42,23 +43,38 @@ def _read(call: AttentionProblem, seq: int, start: int, stop: int, kv_heads: sli
         first = int(call.cu_seqlens_k[seq].item())
         rows = slice(first + start, first + stop)
         return call.key_cache[rows, 0, kv_heads], call.value_cache[rows, 0, kv_heads]
-    keys = _gather(call.key_cache, call.block_table[seq], start, stop, kv_heads)
-    if call.rope_cache is not None:
-        return torch.cat([keys, _gather(call.rope_cache, call.block_table[seq], start, stop, kv_heads)], -1), keys
+    keys = gather(call.key_cache, call.block_table[seq], start, stop, kv_heads)
     value_table = call.block_table if call.value_block_table is None else call.value_block_table
-    return keys, _gather(call.value_cache, value_table[seq], start, stop, kv_heads)
+    return keys, gather(call.value_cache, value_table[seq], start, stop, kv_heads)
 
 
 def mla_decode(call: MlaCall) -> None:
     """Attention on one KV head whose key is the latent followed by the rope part, and whose value is the latent."""
-    paged_attention(call.problem._replace(query=torch.cat([call.q_nope, call.q_rope], -1)))
+
+    def read(_: AttentionProblem, seq: int, start: int, stop: int, kv_heads: slice) -> tuple[Tensor, Tensor]:
+        parts = latent_and_rope(call, lambda cache: gather(cache, call.block_table[seq], start, stop))
+        return torch.cat(parts, -1), parts[0]
+
+    paged_attention(call.problem._replace(query=torch.cat([call.q_nope, call.q_rope], -1)), read)
+
+
+def latent_and_rope(call: MlaCall | SparseMlaCall, tokens_of: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Some tokens of the latent and of the rope part, if there is one, with their scales applied."""
+    caches = [x for x in (call.latent_cache, call.rope_cache) if x is not None]
+    parts = [tokens_of(cache).to(working_dtype(cache.device)) for cache in caches]
+    if call.scale_cache is not None:
+        scales = tokens_of(call.scale_cache)
+        parts[0] = (parts[0].unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
+    if (scale := call.k_scale_number if call.k_scale is None else call.k_scale) is not None:
+        parts = [x * scale if cache.dtype == torch.float8_e4m3fn else x for x, cache in zip(parts, caches, strict=True)]
+    return parts
 
 
 def varlen_attention(call: VarlenCall) -> None:
     paged_attention(call.problem)
 
 
-def paged_attention(call: AttentionProblem) -> None:
+def paged_attention(call: AttentionProblem, read: Callable[..., tuple[Tensor, Tensor]] = _read) -> None:
     tokens, heads, d = call.query.shape
     kv_heads = call.key_cache.shape[2]
     if heads == 0:
@@ -84,7 +100,7 @@ def paged_attention(call: AttentionProblem) -> None:
             row_step = max(max(CHUNK // (head_step * count), _MIN_ROWS) * kv_heads // heads, 1)
             for head in range(0, kv_heads, head_step):
                 band = slice(head, min(head + head_step, kv_heads))
-                keys, values = (x.transpose(0, 1).to(dtype) for x in _read(call, seq, oldest, span.stop, band))
+                keys, values = (x.transpose(0, 1).to(dtype) for x in read(call, seq, oldest, span.stop, band))
                 for row in range(blind, stop_row, row_step):
                     rows = slice(row, min(row + row_step, stop_row))
                     if (seen := _span(call, shift, length, rows)) is None:

@@ -34,9 +34,21 @@ def _bits_if_unsigned(table: Tensor) -> Tensor:
 def paged_cache_store(call: StoreCall) -> None:
     slots = call.slot_mapping.long()
     kept = (slots >= 0).nonzero()[:, 0]
-    _write(call.key.index_select(0, kept), call.key_cache, slots[kept], call.k_scale, call.k_scale_number)
+    keys = call.key.index_select(0, kept)
+    if call.scale_cache is not None:
+        keys, scales = _scaled_by_group(keys, call.scale_cache.shape[3])
+        _write(scales, call.scale_cache, slots[kept], None, None)
+    _write(keys, call.key_cache, slots[kept], call.k_scale, call.k_scale_number)
     if call.value is not None and call.value_cache is not None:
         _write(call.value.index_select(0, kept), call.value_cache, slots[kept], call.v_scale, call.v_scale_number)
+
+
+def _scaled_by_group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The keys over their scales, and those. The logarithm of a float32 is exact enough only in float64."""
+    groups = keys.float().unflatten(2, (count, -1))
+    least = (groups.abs().amax(3) / torch.finfo(torch.float8_e4m3fn).max).clamp(min=1e-4)
+    scales = least.double().log2().ceil().exp2().float()
+    return (groups / scales[..., None]).flatten(2), scales
 
 
 def _write(rows: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None, number: float | None) -> None:

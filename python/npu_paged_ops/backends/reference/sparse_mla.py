@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npu_paged_ops.ops.sparse_mla import SparseMlaCall
 
-from .attention import CHUNK, weighted_sum, working_dtype, write_empty
+from .attention import CHUNK, latent_and_rope, weighted_sum, working_dtype, write_empty
 
 
 def sparse_mla(call: SparseMlaCall) -> None:
@@ -40,10 +40,10 @@ def _attend_rows(call: SparseMlaCall, table_row: Tensor, rows: slice, shift: int
         found[listed] = cache[slots].to(dtype)
         return found
 
-    latents = gather(call.latent_cache)
+    latents, *ropes = latent_and_rope(call, gather)
     scores = (call.q_nope[rows].to(dtype) * call.scale) @ latents.mT  # [rows, H, K]
-    if call.q_rope is not None and call.rope_cache is not None:
-        scores += (call.q_rope[rows].to(dtype) * call.scale) @ gather(call.rope_cache).mT
+    if call.q_rope is not None:
+        scores += (call.q_rope[rows].to(dtype) * call.scale) @ ropes[0].mT
     scores.masked_fill_(~listed[:, None], -math.inf)
     if call.sinks is not None:  # one more key, whose value is 0
         scores = torch.cat([scores, call.sinks.to(dtype)[:, None].expand(len(keys), -1, 1)], -1)
