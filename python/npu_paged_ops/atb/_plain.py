@@ -30,7 +30,8 @@ def _check_attention(**arguments: Any) -> None:
 _ours = functools.partial(Entry, "atb", module="torch_npu.atb", vendors=False, fake=_check_attention)
 _DECODE = _ours(f"npu_paged_decode({_PAGED}, *, {_OPTIONS}) -> ()", host_lengths=["context_lens"])
 _PREFILL = _ours(
-    f"npu_paged_prefill({_PAGED}, Tensor cu_seqlens_q, *, bool causal=True, {_OPTIONS}) -> ()",
+    f"npu_paged_prefill({_PAGED}, Tensor cu_seqlens_q, *, bool causal=True, {_OPTIONS}, "
+    "Tensor? key_ranges=None, Tensor? tree_mask=None) -> ()",
     host_lengths=[*_DECODE.host_lengths, "cu_seqlens_q"],
 )
 
@@ -60,7 +61,10 @@ def _taking_host_lengths(function: Callable[..., Any], entry: Entry) -> Callable
     return call
 
 
-_ROPE = 'npu_rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, *, str style="neox", Tensor(a!) out) -> ()'
+_ROPE = (
+    'npu_rope(Tensor x, Tensor positions, Tensor cos, Tensor sin, *, str style="neox", Tensor(a!) out, '
+    "Tensor? axes=None) -> ()"
+)
 npu_rope = _ours(_ROPE, fake=rope)(rope)
 npu_paged_prefill = _taking_host_lengths(paged_prefill, _PREFILL)
 npu_paged_decode = _taking_host_lengths(paged_decode, _DECODE)
