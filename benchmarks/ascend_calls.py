@@ -15,6 +15,7 @@ from npu_paged_ops._adapters import _register
 
 MERGE = Row("j1", "two parts of 8192 tokens", "merge", (8192,))
 SPARSE = replace(ROWS["m2"], name="sparse", work="64 x 2048 of 8192, 128 heads", lengths=(8192,) * 64, pages=(128,))
+UNPAGED = replace(ROWS["o0"], name="unpaged", work="2 x 4096, unpaged")
 _MASK_SIDE = 2048  # of the fused attention's compressed causal mask
 
 
@@ -53,12 +54,25 @@ class Sparse(problems.Attention):
         return npu_paged_ops.sparse_mla(x.q_nope, x.q_rope, *cache, self.indices, out=x.out, **self.options)
 
 
+class Unpaged(problems.Attention):
+    """Whole prompts, whose keys are packed like their queries."""
+
+    def inputs(self) -> Inputs:
+        x = super().inputs()
+        x.k, x.v = (cache.flatten(0, 1)[self.slots] for cache in (x.k_cache, x.v_cache))
+        return x
+
+    def ours(self, x: Inputs) -> Any:
+        return npu_paged_ops.varlen_attention(x.q, x.k, x.v, out=x.out, **self.options)
+
+
 def problem(row: Row, page: int) -> problems.Problem:
-    return {MERGE.name: Merge, SPARSE.name: Sparse}.get(row.name, problems.build)(row, page, "npu")
+    kinds = {MERGE.name: Merge, SPARSE.name: Sparse, UNPAGED.name: Unpaged}
+    return kinds.get(row.name, problems.build)(row, page, "npu")
 
 
 def atb(p: Any) -> Call | None:
-    """None where the vendor has no such operator."""
+    """None where we know of no such operator of the vendor's."""
     if p.row.kind == "rope_and_store":
         rotate, store = atb_calls._rope(p, for_vendor=True), atb_calls._store(p, for_vendor=True)
 
@@ -68,7 +82,7 @@ def atb(p: Any) -> Call | None:
             return query
 
         return both
-    return None if isinstance(p, Merge | Sparse) else atb_calls.build(p, for_vendor=True)
+    return None if isinstance(p, Merge | Sparse | Unpaged) else atb_calls.build(p, for_vendor=True)
 
 
 def fused(p: Any) -> Call | None:
@@ -97,6 +111,9 @@ def _attention(p: Any) -> Call:
     mask = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.int8).triu(1).to(p.device)
     fixed = _paged(p) | {"input_layout": "TND", "sparse_mode": 3, "atten_mask": mask}
     fixed["actual_seq_lengths"] = list(itertools.accumulate(p.query_lens))
+    if isinstance(p, Unpaged):
+        fixed |= {"block_table": None, "block_size": 0, "actual_seq_lengths_kv": fixed["actual_seq_lengths"]}
+        return lambda x: operator(x.q, x.k, x.v, **fixed)[0]
     return lambda x: operator(x.q, x.k_cache.flatten(2), x.v_cache.flatten(2), **fixed)[0]
 
 

@@ -19,7 +19,8 @@ from benchmarks.problems import Call, Inputs, Problem
 from benchmarks.rows import ROWS, Row
 
 _NAMES = ("d1", "d2", "d3", "d4", "d5", "d6", "d8", "m1", "m2", "p1", "p2", "p3", "p4", "g1", "g2", "w1", "r1", "f1")
-TIMED = {row.name: row for row in (*map(ROWS.__getitem__, _NAMES), ascend_calls.SPARSE, ascend_calls.MERGE)}
+_OWN = (ascend_calls.UNPAGED, ascend_calls.SPARSE, ascend_calls.MERGE)
+TIMED = {row.name: row for row in (*map(ROWS.__getitem__, _NAMES), *_OWN)}
 COLD_BYTES = 768 << 20  # four times the L2 of a 910B1
 PAGE = 128  # the only page size that all the vendor's attention takes
 HEADER = f"""Microseconds a call, at page {PAGE}.

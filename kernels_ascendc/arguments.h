@@ -97,7 +97,8 @@ struct NpoTokenPass {
 struct NpoTokenArgs {
     NpoTokenPass pass[3];
     NpoTensor slots;
-    NpoTensor positions;
+    NpoTensor positions;  // [T, axisCount]
+    NpoTensor axes;
     NpoTensor cos;
     NpoTensor sin;
     int64_t slotCount;
@@ -107,6 +108,8 @@ struct NpoTokenArgs {
     uint32_t tokens;
     uint32_t pairs;  // R / 2
     uint32_t interleaved;
+    uint32_t axisCount;
+    uint32_t reserved;
 };
 
 struct NpoMergeArgs {
@@ -163,6 +166,9 @@ struct NpoAttentionArgs {
     NpoTensor valueTable;
     NpoTensor lengths;
     NpoTensor queryStarts;
+    NpoTensor keyStarts;  // of unpaged keys, which are one page, and have no tables or lengths
+    NpoTensor keyRanges;
+    NpoTensor treeMask;
     NpoTensor lists;  // [T, listSize], the keys of sparse MLA
     NpoTensor sinks;
     NpoTensor slopes;
@@ -179,7 +185,7 @@ struct NpoAttentionArgs {
     int32_t tokens;
     int32_t capacity;  // the longest context that the tables and the bias cover
     int32_t pageSize;
-    int32_t window;  // 0 for none. Only Visible reads this and `causal`
+    int32_t window;  // 0 for none. Only Visible reads this, `causal` and `keyRanges`
     uint32_t causal;
     uint32_t kvHeads;
     uint32_t group;  // query heads on a KV head
@@ -190,5 +196,5 @@ struct NpoAttentionArgs {
     float valueFactor;
     float softcap;  // 0 for none
     uint32_t listSize;
-    uint32_t reserved;
+    uint32_t treeSize;  // 0 for none
 };

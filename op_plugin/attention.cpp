@@ -1,31 +1,49 @@
-// Decode, prefill and both kinds of MLA, which share a kernel.
+// Decode, prefill, unpaged attention and both kinds of MLA, which share a kernel.
 #include <ATen/ops/empty.h>
+
+#include <cmath>
 
 #include "device.h"
 
 namespace npo {
 namespace {
 
-// What they all have in common.
-NpoAttentionArgs Arguments(const at::Tensor& query, const at::Tensor& keyCache, const at::Tensor& table,
-                           const at::Tensor& lengths, const MaybeTensor& queryStarts, const at::Tensor& out,
-                           const MaybeTensor& lse) {
+// What they all have in common. `keys` is a cache, or unpaged rows.
+NpoAttentionArgs Arguments(const at::Tensor& query, const at::Tensor& keys, const MaybeTensor& queryStarts,
+                           const at::Tensor& out, const MaybeTensor& lse) {
     NpoAttentionArgs args{};
-    args.keyTable = Describe("block_table", table);
-    args.lengths = Describe("context_lens", lengths);
     args.queryStarts = Describe("cu_seqlens_q", queryStarts);
     args.out = Describe("out", out);
     args.lse = Describe("lse", lse);
-    args.keyBlocks = keyCache.size(0);
-    args.batch = Count("the batch size", table.size(0));
+    args.batch = Count("the batch size", queryStarts ? queryStarts->size(0) - 1 : query.size(0));
     args.tokens = Count("the token count", query.size(0));
-    args.capacity = args.keyBlocks == 0 ? 0 : Capacity(table, keyCache);
-    args.pageSize = Count("the page size", keyCache.size(1));
-    args.kvHeads = keyCache.size(2);
-    args.group = Count("the head count", query.size(1)) / keyCache.size(2);
+    args.pageSize = Count("the page size", keys.size(-3));
+    args.kvHeads = keys.size(-2);
+    args.group = Count("the head count", query.size(1)) / keys.size(-2);
     args.keySize = query.size(2);
     args.valueSize = out.size(2);
+    args.valueFactor = 1.0f;
     return args;
+}
+
+void UsePages(NpoAttentionArgs& args, const at::Tensor& keyCache, const at::Tensor& table, const at::Tensor& lengths) {
+    args.keyTable = Describe("block_table", table);
+    args.lengths = Describe("context_lens", lengths);
+    args.keyBlocks = keyCache.size(0);
+    args.capacity = args.keyBlocks == 0 ? 0 : Capacity(table, keyCache);
+}
+
+void UseOptions(NpoAttentionArgs& args, const MaybeTensor& sinks, const MaybeTensor& slopes, const MaybeTensor& bias,
+                const MaybeTensor& keyRanges, std::optional<int64_t> window, std::optional<double> softcap,
+                bool causal) {
+    args.sinks = Describe("sinks", sinks);
+    args.slopes = Describe("alibi_slopes", slopes);
+    args.bias = Describe("bias", bias);
+    args.keyRanges = Describe("key_ranges", keyRanges);
+    args.capacity = bias ? std::min<int64_t>(args.capacity, bias->size(2)) : args.capacity;
+    args.window = std::clamp<int64_t>(window.value_or(0), 0, INT32_MAX);  // no query is that far from a key
+    args.causal = causal;
+    args.softcap = softcap.value_or(0.0);
 }
 
 void Enqueue(const char* name, NpoAttentionArgs args, const at::Tensor& out, bool batchInvariant) {
@@ -62,35 +80,56 @@ void Enqueue(const char* name, NpoAttentionArgs args, const at::Tensor& out, boo
 void PagedAttention(const at::Tensor& query, const at::Tensor& keyCache, const at::Tensor& valueCache,
                     const at::Tensor& table, const at::Tensor& lengths, const MaybeTensor& queryStarts,
                     const MaybeTensor& valueTable, const MaybeTensor& sinks, const MaybeTensor& slopes,
-                    const MaybeTensor& bias, const MaybeTensor& keyScale, const MaybeTensor& valueScale,
-                    const at::Tensor& out, const MaybeTensor& lse, double scoreFactor, double valueFactor,
-                    std::optional<int64_t> window, std::optional<double> softcap, bool causal, bool batchInvariant) {
-    NpoAttentionArgs args = Arguments(query, keyCache, table, lengths, queryStarts, out, lse);
+                    const MaybeTensor& bias, const MaybeTensor& keyRanges, const MaybeTensor& treeMask,
+                    const MaybeTensor& keyScale, const MaybeTensor& valueScale, const at::Tensor& out,
+                    const MaybeTensor& lse, double scoreFactor, double valueFactor, std::optional<int64_t> window,
+                    std::optional<double> softcap, bool causal, bool batchInvariant) {
+    NpoAttentionArgs args = Arguments(query, keyCache, queryStarts, out, lse);
+    UsePages(args, keyCache, table, lengths);
+    UseOptions(args, sinks, slopes, bias, keyRanges, window, softcap, causal);
     args.query = Describe("query", query);
     args.keyCache = Describe("key_cache", keyCache);
     args.valueCache = Describe("value_cache", valueCache);
     args.valueTable = Describe("value_block_table", valueTable.value_or(table));
-    args.sinks = Describe("sinks", sinks);
-    args.slopes = Describe("alibi_slopes", slopes);
-    args.bias = Describe("bias", bias);
+    args.treeMask = Describe("tree_mask", treeMask);
+    args.treeSize = treeMask ? treeMask->size(1) : 0;
     args.keyScale = Describe("k_scale", keyScale);
     args.valueScale = Describe("v_scale", valueScale);
     args.valueBlocks = valueCache.size(0);
-    const int32_t valueCapacity = args.valueBlocks == 0 ? 0 : Capacity(valueTable.value_or(table), valueCache);
-    args.capacity = std::min<int64_t>({args.capacity, valueCapacity, bias ? bias->size(2) : valueCapacity});
-    args.window = std::clamp<int64_t>(window.value_or(0), 0, INT32_MAX);  // no query is that far from a key
-    args.causal = causal;
+    args.capacity =
+        args.valueBlocks == 0 ? 0 : std::min(args.capacity, Capacity(valueTable.value_or(table), valueCache));
     args.scoreFactor = scoreFactor;
     args.valueFactor = valueFactor;
-    args.softcap = softcap.value_or(0.0);
     Enqueue("npo_attention", args, out, batchInvariant);
+}
+
+NpoTensor AsOnePage(const char* name, const at::Tensor& rows) {
+    const NpoTensor x = Describe(name, rows);
+    return {x.address, x.span, {0, x.stride[0], x.stride[1]}, x.dtype};
+}
+
+void VarlenAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     const at::Tensor& queryStarts, const at::Tensor& keyStarts, const MaybeTensor& sinks,
+                     const MaybeTensor& slopes, const MaybeTensor& bias, const MaybeTensor& keyRanges,
+                     const at::Tensor& out, const MaybeTensor& lse, std::optional<double> scale,
+                     std::optional<int64_t> window, std::optional<double> softcap, bool causal, bool batchInvariant) {
+    NpoAttentionArgs args = Arguments(query, key, queryStarts, out, lse);
+    args.keyStarts = Describe("cu_seqlens_k", keyStarts);
+    args.capacity = args.pageSize;
+    UseOptions(args, sinks, slopes, bias, keyRanges, window, softcap, causal);
+    args.query = Describe("query", query);
+    args.keyCache = AsOnePage("key", key);
+    args.valueCache = AsOnePage("value", value);
+    args.scoreFactor = scale.value_or(1 / std::sqrt(query.size(2)));
+    Enqueue("npo_varlen_attention", args, out, batchInvariant);
 }
 
 NpoAttentionArgs MlaArguments(const at::Tensor& queryLatent, const MaybeTensor& queryRope,
                               const at::Tensor& latentCache, const MaybeTensor& ropeCache, const at::Tensor& table,
                               const at::Tensor& lengths, const MaybeTensor& queryStarts, const at::Tensor& out,
                               const MaybeTensor& lse, double scale) {
-    NpoAttentionArgs args = Arguments(queryLatent, latentCache, table, lengths, queryStarts, out, lse);
+    NpoAttentionArgs args = Arguments(queryLatent, latentCache, queryStarts, out, lse);
+    UsePages(args, latentCache, table, lengths);
     args.query = Describe("q_nope", queryLatent);
     args.queryRope = Describe("q_rope", queryRope);
     args.keyCache = args.valueCache = Describe("latent_cache", latentCache);
@@ -99,7 +138,6 @@ NpoAttentionArgs MlaArguments(const at::Tensor& queryLatent, const MaybeTensor& 
     args.ropeCache = Describe("rope_cache", ropeCache);
     args.ropeSize = ropeCache ? ropeCache->size(3) : 0;
     args.scoreFactor = scale;
-    args.valueFactor = 1.0f;
     return args;
 }
 
@@ -133,8 +171,13 @@ TORCH_LIBRARY_FRAGMENT(npu_paged_ops, m) {
     m.def(
         "paged_attention.npu(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
         "Tensor context_lens, Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes, "
-        "Tensor? bias, Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, float score_factor, "
-        "float value_factor, int? window, float? softcap, bool causal, bool batch_invariant) -> ()");
+        "Tensor? bias, Tensor? key_ranges, Tensor? tree_mask, Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, "
+        "Tensor(b!)? lse, float score_factor, float value_factor, int? window, float? softcap, bool causal, bool "
+        "batch_invariant) -> ()");
+    m.def(
+        "varlen_attention.npu(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+        "Tensor? sinks, Tensor? alibi_slopes, Tensor? bias, Tensor? key_ranges, Tensor(a!) out, Tensor(b!)? lse, "
+        "float? scale, int? window, float? softcap, bool causal, bool batch_invariant) -> ()");
     m.def(
         "mla_decode.npu(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor block_table, "
         "Tensor context_lens, Tensor? cu_seqlens_q, Tensor(a!) out, Tensor(b!)? lse, float scale, "
@@ -147,6 +190,7 @@ TORCH_LIBRARY_FRAGMENT(npu_paged_ops, m) {
 
 TORCH_LIBRARY_IMPL(npu_paged_ops, PrivateUse1, m) {
     m.impl("paged_attention.npu", PagedAttention);
+    m.impl("varlen_attention.npu", VarlenAttention);
     m.impl("mla_decode.npu", MlaDecode);
     m.impl("sparse_mla.npu", SparseMla);
 }

@@ -25,6 +25,7 @@ Dtype DtypeOf(const char* name, const at::Tensor& x) {
         case at::kBFloat16:
             return kBFloat16;
         case at::kChar:
+        case at::kBool:
             return kInt8;
         case at::kInt:
             return kInt32;

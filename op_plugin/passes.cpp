@@ -1,13 +1,21 @@
 #include "passes.h"
 
+#include <utility>
+
 namespace npo {
 
 Passes::Passes(const at::Tensor& tokens) : device_(tokens) {
     args_.tokens = Count("the token count", tokens.size(0));
 }
 
-void Passes::UseTables(const at::Tensor& positions, const at::Tensor& cos, const at::Tensor& sin, bool interleaved) {
+void Passes::UseTables(const at::Tensor& positions, const at::Tensor& cos, const at::Tensor& sin,
+                       const MaybeTensor& axes, bool interleaved) {
     args_.positions = Describe("positions", positions);
+    args_.axes = Describe("axes", axes);
+    args_.axisCount = axes ? Count("the axes of positions", positions.size(0)) : 1;
+    if (axes) {
+        std::swap(args_.positions.stride[0], args_.positions.stride[1]);
+    }
     args_.cos = Describe("cos", cos);
     args_.sin = Describe("sin", sin);
     args_.tableRows = cos.size(0);

@@ -10,7 +10,8 @@ public:
     explicit Passes(const at::Tensor& tokens);
 
     // Must come before the passes that rotate.
-    void UseTables(const at::Tensor& positions, const at::Tensor& cos, const at::Tensor& sin, bool interleaved);
+    void UseTables(const at::Tensor& positions, const at::Tensor& cos, const at::Tensor& sin, const MaybeTensor& axes,
+                   bool interleaved);
     void UseSlots(const at::Tensor& slots, const at::Tensor& cache);
 
     void Rotate(const char* name, const at::Tensor& x, const char* outName, const at::Tensor& out);

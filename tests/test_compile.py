@@ -52,7 +52,7 @@ def every_option(rows):
     [
         *[pytest.param(operator, {}, id=operator) for operator in OPERATORS],
         pytest.param("paged_prefill", every_option(12), id="paged_prefill-options"),
-        pytest.param("paged_prefill", MASKS, id="paged_prefill-masks", marks=never("ascend")),
+        pytest.param("paged_prefill", MASKS, id="paged_prefill-masks"),
         pytest.param("mla_decode", {"return_lse": True}, id="mla_decode-lse"),
         pytest.param("paged_cache_store", {"value": None, "value_cache": None, "k_scale": 2.0}, id="keys-alone"),
     ],

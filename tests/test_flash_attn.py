@@ -9,16 +9,14 @@ import torch
 
 from npu_paged_ops import flash_attn
 from tests import oracle
-from tests.backend import never
 from tests.calls import assert_unchanged, snapshot
 from tests.cases import D, attention_case, ints, offsets, randn, rope_tables, spaced
 
-UNEQUAL = never("ascend")  # sides that take key ranges
 SIDES = pytest.mark.parametrize(
     ("causal", "window_size"),
     [
         (False, (-1, -1)), (True, (-1, -1)), (True, (4, 9)), (False, (3, 3)), (False, (0, 0)),
-        *[pytest.param(False, sides, marks=UNEQUAL) for sides in ((5, 1), (-1, 2), (2, -1))],
+        *[(False, sides) for sides in ((5, 1), (-1, 2), (2, -1))],
     ],
     ids=str,
 )  # fmt: skip
@@ -42,7 +40,6 @@ def assert_batch(result, q, expected):
     oracle.assert_attention((out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)), expected)
 
 
-@never("ascend")
 @SIDES
 def test_func(backend, causal, window_size):
     q, (k, v) = randn(2, 7, 2, D), randn(2, 19, 2, 1, D).unbind(2)
@@ -51,7 +48,6 @@ def test_func(backend, causal, window_size):
     assert result[2].numel() == 0
 
 
-@never("ascend")
 def test_func_with_options_as_callers_hold_them(backend):
     q, (k, v), slopes = spaced(randn(2, 9, 2, D)), randn(2, 2, 2, 5, D).transpose(2, 3), torch.rand(2)
     options = {"softmax_scale": np.float32(0.25), "softcap": 2, "alibi_slopes": slopes.expand(2, 2)}
@@ -61,7 +57,7 @@ def test_func_with_options_as_callers_hold_them(backend):
 
 
 @SIDES
-@pytest.mark.parametrize("paged", [pytest.param(False, marks=never("ascend")), True])
+@pytest.mark.parametrize("paged", [False, True])
 def test_varlen_func(backend, causal, window_size, paged):
     lengths, counts = [21, 4, 3], [6, 0, 8]
     case = attention_case(lengths, counts, heads=2, kv_heads=1)
@@ -131,7 +127,6 @@ def test_kvcache_rotates(backend, style, masks):
     check_kvcache(backend, "paged", rotary=style, **masks)
 
 
-@never("ascend")
 @pytest.mark.parametrize(("queries", "masks"), [(1, {}), (3, {"causal": True}), (3, {"window_size": (9, 1)})])
 def test_kvcache_skips_padding_on_the_left(backend, queries, masks):
     check_kvcache(backend, "indexed", queries, rotary="neox", leftpad=[10, 2], **masks)
@@ -144,9 +139,7 @@ def test_kvcache_with_one_length_for_all(length):
     oracle.assert_attention(out.flatten(0, 1), expected_of(q, k[:, :length], v[:, :length]))
 
 
-@pytest.mark.parametrize(
-    "function", [pytest.param("flash_attn_func", marks=never("ascend")), "flash_attn_with_kvcache"]
-)
+@pytest.mark.parametrize("function", ["flash_attn_func", "flash_attn_with_kvcache"])
 @pytest.mark.parametrize("queries", [1, 3])
 def test_slopes_for_each_sequence(backend, function, queries):
     q, (k, v), slopes = randn(3, queries, 2, D), randn(2, 3, 9, 1, D), torch.rand(3, 2)

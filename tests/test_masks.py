@@ -7,11 +7,9 @@ import torch
 
 from tests import oracle
 from tests.backend import BF16, F8, F16, F32, never, only
-from tests.calls import valid_call
 from tests.cases import attend, attention_case, check_attention, expected_of, ints, randn, spaced, varlen_case
 from tests.test_bad_values import assert_refused, attend_guarded
 
-SERVED = never("ascend")
 BUILDERS = pytest.mark.parametrize("build", [attention_case, varlen_case], ids=["paged", "unpaged"])
 ONE_HEAD = {"heads": 1, "kv_heads": 1}
 
@@ -30,7 +28,6 @@ def random_tree(count, width):
     return mask
 
 
-@SERVED
 @BUILDERS
 @pytest.mark.parametrize(
     ("dtype", "options"),
@@ -47,7 +44,6 @@ def test_ranges_in_no_order(backend, build, dtype, options):
     check_attention(backend, case | {"key_ranges": torch.randint(-20, 170, (37, 2)).int()})
 
 
-@SERVED
 @pytest.mark.parametrize("odd_row", [0, 5, 11])
 @pytest.mark.parametrize("odd_range", [(0, 3), (290, 300), (130, 140), (200, 100)])
 def test_any_one_row_of_a_tile_may_differ(backend, odd_row, odd_range):
@@ -57,7 +53,6 @@ def test_any_one_row_of_a_tile_may_differ(backend, odd_row, odd_range):
     check_attention(backend, attention_case([300], [12], **ONE_HEAD, causal=False, key_ranges=ranges))
 
 
-@SERVED
 @BUILDERS
 def test_ranges_give_top_left_causality(backend, build):
     case = build([40], [7], **ONE_HEAD, causal=False)
@@ -66,7 +61,6 @@ def test_ranges_give_top_left_causality(backend, build):
     oracle.assert_attention(attend(backend, case, key_ranges=ranges), expected_of(case | {"bias": hidden}))
 
 
-@SERVED
 @BUILDERS
 @pytest.mark.parametrize(
     ("ranges", "dtype"),
@@ -82,7 +76,6 @@ def test_wild_ranges_are_cut_to_the_context(backend, build, ranges, dtype):
     oracle.assert_attention(attend_guarded(backend, case), expected)
 
 
-@SERVED
 def test_pages_outside_all_ranges_may_be_freed(backend, monkeypatch):
     monkeypatch.setenv("NPU_PAGED_OPS_CHECK", "1")
     case = attention_case([200], [3], key_ranges=ints([[90, 100], [0, 0], [70, 75]]))
@@ -96,7 +89,6 @@ def test_pages_outside_all_ranges_may_be_freed(backend, monkeypatch):
         assert_refused(backend, "paged_prefill", spoiled, IndexError, f"block_table[0, {column}]")
 
 
-@SERVED
 @pytest.mark.parametrize("mask", ["key_ranges", "tree_mask"])
 def test_masks_on_a_split_context(backend, mask):
     length = 1200 if backend.slow else 20000
@@ -104,7 +96,7 @@ def test_masks_on_a_split_context(backend, mask):
     check_attention(backend, attention_case([length], [3], **ONE_HEAD, **{mask: masks[mask]}))
 
 
-@never("ascend", "interpreter")
+@never("interpreter")
 @BUILDERS
 def test_chunks_of_a_long_prompt(backend, build):
     ranges = chunks(torch.arange(100, 1400), 300)
@@ -131,7 +123,6 @@ def test_hidden_tiles_are_not_scored(backend, build, monkeypatch):
     assert steps(chunks(torch.arange(256), 128)) == 4  # two tiles of queries
 
 
-@SERVED
 def test_invariant_bits_do_not_depend_on_the_other_rows_ranges(backend):
     case = attention_case([300], [3], **ONE_HEAD, batch_invariant=True)
     if backend.name == "reference":  # whose promise covers only other sequences
@@ -141,7 +132,6 @@ def test_invariant_bits_do_not_depend_on_the_other_rows_ranges(backend):
         oracle.assert_same_bits(a[0], b[0])
 
 
-@SERVED
 @pytest.mark.parametrize(
     ("lengths", "counts", "width", "dtype"),
     [
@@ -158,7 +148,6 @@ def test_tree_mask(backend, lengths, counts, width, dtype, causal):
     check_attention(backend, case | {"tree_mask": torch.rand(sum(counts) + 1, width) < 0.5})
 
 
-@SERVED
 def test_a_node_of_a_tree_gets_what_its_own_path_would(backend):
     tree, case = random_tree(8, 11), varlen_case([38], [8], **ONE_HEAD)
     paged = {"key_cache": case["key"][:, None], "value_cache": case["value"][:, None], "context_lens": ints([38])}
@@ -170,17 +159,9 @@ def test_a_node_of_a_tree_gets_what_its_own_path_would(backend):
         oracle.assert_attention(out[node, None], oracle.varlen_attention(*alone))
 
 
-@SERVED
 @pytest.mark.parametrize("cache_dtype", [F16, F8])
 def test_every_rule_at_once_from_strided_masks(backend, cache_dtype):
     case = attention_case([90, 12], [10, 12], cache_dtype=cache_dtype, window=60, k_scale=0.5, bias=randn(22, 1, 90))
     ranges = torch.stack([torch.randint(-30, 50, (22,)), torch.randint(5, 130, (22,))])
     check_attention(backend, case | {"key_ranges": spaced(ranges).T, "tree_mask": (torch.rand(12, 44) < 0.7).T[::2]})
     check_attention(backend, case | {"key_ranges": ints([[3, 85]]).expand(22, 2)})
-
-
-@only("ascend")
-@pytest.mark.parametrize("mask", [{"key_ranges": ints([[0, 9]] * 12)}, {"tree_mask": torch.ones(12, 4) > 0}], ids=min)
-def test_ascend_refuses_them(backend, mask):
-    case = valid_call("paged_prefill") | mask
-    assert_refused(backend, "paged_prefill", case, NotImplementedError, f"{min(mask)} is given")

@@ -5,13 +5,12 @@ import torch
 
 import npu_paged_ops
 from tests import oracle
-from tests.backend import BF16, F16, F32, never, only
+from tests.backend import BF16, F16, F32, never
 from tests.calls import assert_right, assert_unchanged, snapshot, valid_call
 from tests.cases import ints, randn, rope_tables, spaced
 from tests.test_bad_values import ROTATORS, assert_refused, run_guarded
 from tests.test_signatures import assert_judged_as_if_first, checked  # noqa: F401
 
-SERVED = never("ascend")
 BOTH = pytest.mark.parametrize("operator", ROTATORS)
 
 
@@ -20,7 +19,6 @@ def mrope_call(operator, tokens=3):
     return case | {"positions": torch.randint(50, (3, tokens)), "axes": torch.arange(case["cos"].shape[1]).int() % 3}
 
 
-@SERVED
 @pytest.mark.parametrize("style", ["neox", "gptj"])
 @pytest.mark.parametrize(
     ("d", "rotary", "count", "dtype"), [(128, 128, 3, F16), (256, 64, 3, BF16), (50, 22, 5, F32), (2100, 2100, 2, F16)]
@@ -31,7 +29,6 @@ def test_rope(backend, style, d, rotary, count, dtype):
     oracle.assert_rounded(backend.rope(*arguments, **options), oracle.rope(*arguments, **options))
 
 
-@SERVED
 @BOTH
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint32])
 def test_strided_indices(backend, operator, dtype):
@@ -40,13 +37,11 @@ def test_strided_indices(backend, operator, dtype):
     assert_right(operator, snapshot(case), case, getattr(backend, operator)(**case))
 
 
-@SERVED
 def test_text_gets_the_bits_of_plain_rope(backend):
     case = mrope_call("rope") | {"out": None, "positions": ints([9, 0, 49]).expand(3, 3)}
     oracle.assert_same_bits(backend.rope(**case), backend.rope(**case | {"positions": ints([9, 0, 49]), "axes": None}))
 
 
-@SERVED
 @BOTH
 def test_a_new_token_count_is_not_checked_again(backend, checked, operator):  # noqa: F811
     for tokens in (2, 3, 7):
@@ -81,7 +76,6 @@ def test_bad_shapes_and_types(operator, name, spoil, error):
     assert_refused(npu_paged_ops, operator, case, error, name)
 
 
-@SERVED
 @BOTH
 @pytest.mark.parametrize(("name", "at", "value"), [("axes", 4, 3), ("axes", 0, -1), ("positions", (2, 1), 50)])
 def test_checks_raise_before_writing(backend, monkeypatch, operator, name, at, value):
@@ -91,7 +85,7 @@ def test_checks_raise_before_writing(backend, monkeypatch, operator, name, at, v
     assert_refused(backend, operator, case, IndexError, name)
 
 
-@only("interpreter", "cuda")
+@never("reference")
 @BOTH
 @pytest.mark.parametrize("bad", [-1, 3, 2**32])
 def test_a_bad_axis_skips_every_token(backend, operator, bad):
@@ -102,7 +96,7 @@ def test_a_bad_axis_skips_every_token(backend, operator, bad):
     assert_unchanged(case, before)
 
 
-@only("interpreter", "cuda")
+@never("reference")
 def test_a_bad_position_on_any_axis_skips_its_token(backend):
     case = mrope_call("rope", 4)
     expected = oracle.rope(**{name: x for name, x in case.items() if name != "out"})
@@ -111,16 +105,10 @@ def test_a_bad_position_on_any_axis_skips_its_token(backend):
     oracle.assert_rounded(run_guarded(backend.rope, case), expected)
 
 
-@never("ascend", "interpreter")
+@never("interpreter")
 @BOTH
 def test_it_compiles_to_one_graph(backend, operator):
     torch.compiler.reset()
     compiled = torch.compile(getattr(npu_paged_ops, operator), backend="aot_eager", fullgraph=True, dynamic=True)
     case = mrope_call(operator, 5)
     assert_right(operator, snapshot(case), case, backend.call(compiled, **case))
-
-
-@only("ascend")
-@BOTH
-def test_ascend_refuses_it(backend, operator):
-    assert_refused(backend, operator, mrope_call(operator), NotImplementedError, "axes is given")

@@ -6,15 +6,12 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.backend import BF16, F16, F32, never, only
+from tests.backend import BF16, F16, F32, never
 from tests.calls import valid_call
 from tests.cases import attend, check_attention, expected_of, ints, nans, offsets, randn, strided, varlen_case
 from tests.test_bad_values import assert_refused, attend_guarded
 
-SERVED = never("ascend")
 
-
-@SERVED
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "d", "dv", "dtype"),
@@ -27,7 +24,6 @@ def test_varlen(backend, causal, heads, kv_heads, d, dv, dtype):
         check_attention(backend, varlen_case([700, 1, 257], [700, 1, 100], **shape))
 
 
-@SERVED
 def test_the_keys_take_the_offsets_of_the_queries_by_default(backend):
     query, key, value = randn(50, 3, 2, 32).unbind(1)
     case = {"query": query, "key": key, "value": value, "cu_seqlens_q": offsets([33, 0, 15])}
@@ -36,7 +32,6 @@ def test_the_keys_take_the_offsets_of_the_queries_by_default(backend):
     )
 
 
-@SERVED
 @pytest.mark.parametrize("causal", [True, False])
 def test_every_option(backend, causal):
     options = {"scale": -0.3, "window": 20, "softcap": 3.0, "sinks": torch.randn(4), "alibi_slopes": torch.rand(4) / 8}
@@ -44,19 +39,16 @@ def test_every_option(backend, causal):
     check_attention(backend, varlen_case([70, 30], [9, 4], padding=1, index_dtype=torch.uint32, **options))
 
 
-@SERVED
 def test_a_split_context(backend):
     check_attention(backend, varlen_case([9, 1100 if backend.slow else 20000], [1, 2], heads=1, kv_heads=1))
 
 
-@SERVED
 def test_rows_that_no_sequence_owns_may_hold_nan(backend):
     case = varlen_case([20, 7], [3, 7])
     case |= {name: strided(torch.cat([nans(5, *x.shape[1:]), x])) for name in ("key", "value") for x in [case[name]]}
     assert check_attention(backend, case | {"cu_seqlens_k": case["cu_seqlens_k"] + 5})[0].isfinite().all()
 
 
-@SERVED
 def test_keys_by_head_as_they_grow(backend):
     """The stride between heads then holds the length."""
     for length in (24, 25, 40):
@@ -64,7 +56,6 @@ def test_keys_by_head_as_they_grow(backend):
         check_attention(backend, varlen_case([length], [2], d=32) | {"key": key, "value": value})
 
 
-@SERVED
 def test_empty_calls(backend):
     check_attention(backend, varlen_case([], []))
     check_attention(backend, varlen_case([], [], padding=2))
@@ -73,7 +64,6 @@ def test_empty_calls(backend):
     assert (lse == -math.inf).all()
 
 
-@SERVED
 @pytest.mark.parametrize(
     ("change", "name"),
     [
@@ -89,7 +79,7 @@ def test_checks_raise_before_writing(backend, monkeypatch, change, name):
     assert_refused(backend, "varlen_attention", valid_call("varlen_attention") | change, ValueError, name)
 
 
-@only("interpreter", "cuda")
+@never("reference")
 @pytest.mark.parametrize(
     ("entry", "value", "dtype"),
     [(0, -(2**31), torch.int32), (1, 2**31 - 1, torch.int32), (1, -1, torch.int64), (0, 2**32 - 1, torch.uint32)],
@@ -105,16 +95,9 @@ def test_a_bad_key_offset_spoils_only_the_sequences_beside_it(backend, entry, va
     assert not out.isnan().any()
 
 
-@SERVED
 def test_invariant_bits_do_not_depend_on_the_batch(backend):
     case = varlen_case([13, 150], [5, 6], batch_invariant=True)
     alone = {"query": case["query"][5:], "cu_seqlens_q": ints([0, 6]), "cu_seqlens_k": ints([0, 150])}
     alone |= {name: case[name][13:] for name in ("key", "value")}
     for a, b in zip(attend(backend, case), attend(backend, case | alone), strict=True):
         oracle.assert_same_bits(a[5:], b)
-
-
-@only("ascend")
-def test_ascend_refuses_it(backend):
-    case = valid_call("varlen_attention")
-    assert_refused(backend, "varlen_attention", case, NotImplementedError, "lacks varlen_attention")

@@ -1,4 +1,4 @@
-// Brings keys and values from a paged cache into L1. Only this and lists.h know where a key is.
+// Brings keys and values from a paged cache, or from unpaged rows, into L1. Only this and lists.h know where a key is.
 #pragma once
 
 #include "../common/rows.h"
@@ -46,8 +46,8 @@ public:
         : source(args), args_(args), keyTable_(args.keyTable), valueTable_(args.valueTable) {}
 
     __aicore__ inline void LoadKeys(const L1Matrix<T>& dst, const Step& step, const Range& keys) const {
-        for (Run run = FirstRun(keys); run.count > 0; run = NextRun(run, keys)) {
-            const int64_t block = Within<int64_t>(keyTable_.At(step.seq, run.page), 0, args_.keyBlocks - 1);
+        for (Run run = FirstRun(step, keys); run.count > 0; run = NextRun(run, keys)) {
+            const int64_t block = BlockOf(keyTable_, args_.keyBlocks, step, run);
             LoadKeyRun(args_, dst, block, run, step.kvHeads);
         }
     }
@@ -55,8 +55,8 @@ public:
     // Only the channels `cols` of such a row.
     __aicore__ inline void LoadValues(const L1Matrix<T>& dst, const Step& step, const Range& keys,
                                       const Range& cols) const {
-        for (Run run = FirstRun(keys); run.count > 0; run = NextRun(run, keys)) {
-            const int64_t block = Within<int64_t>(valueTable_.At(step.seq, run.page), 0, args_.valueBlocks - 1);
+        for (Run run = FirstRun(step, keys); run.count > 0; run = NextRun(run, keys)) {
+            const int64_t block = BlockOf(valueTable_, args_.valueBlocks, step, run);
             LoadRun(dst, 0, args_.valueCache, block, run, step.kvHeads.first, cols);
         }
     }
@@ -64,7 +64,14 @@ public:
     VisibleKeys source;
 
 private:
-    __aicore__ inline Run FirstRun(const Range& keys) const {
+    __aicore__ inline int64_t BlockOf(const Indices& table, int64_t blocks, const Step& step, const Run& run) const {
+        return Given(args_.keyStarts) ? 0 : Within<int64_t>(table.At(step.seq, run.page), 0, blocks - 1);
+    }
+
+    __aicore__ inline Run FirstRun(const Step& step, const Range& keys) const {
+        if (Given(args_.keyStarts)) {
+            return {0, static_cast<uint32_t>(Indices(args_.keyStarts).At(step.seq)) + keys.first, keys.count, 0};
+        }
         const uint32_t page = keys.first / args_.pageSize;
         const uint32_t row = keys.first - page * args_.pageSize;
         return {page, row, Least<uint32_t>(keys.count, args_.pageSize - row), 0};

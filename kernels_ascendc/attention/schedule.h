@@ -19,6 +19,7 @@ public:
           source_(source),
           lengths_(args.lengths),
           queryStarts_(args.queryStarts),
+          keyStarts_(args.keyStarts),
           core_(core),
           headTiles_(DivUp(args.group, args.tiling.tileHeads)),
           loneLanes_(args.kvHeads / args.tiling.loneKvHeads * headTiles_) {
@@ -94,7 +95,9 @@ private:
                 length_ = 0;
             } else {
                 queries_ = Given(args_.queryStarts) ? queryStarts_.Between(seq_, taken, args_.tokens) : Range{taken, 1};
-                length_ = Within<int64_t>(lengths_.At(seq_), 0, args_.capacity);
+                const int64_t length =
+                    Given(args_.keyStarts) ? keyStarts_.Between(seq_, 0, args_.pageSize).count : lengths_.At(seq_);
+                length_ = Within<int64_t>(length, 0, args_.capacity);
             }
             if (queries_.count > 0) {
                 kvHeads_ = queries_.count == 1 ? args_.tiling.loneKvHeads : 1;
@@ -214,6 +217,8 @@ private:
         step_.tile = {{queries_.first + token_, TokensFrom(token_)}, {step_.kvHeads.first * args_.group + head, heads}};
         step_.seq = seq_;
         step_.position = Position(token_);
+        step_.length = length_;
+        step_.queries = queries_.count;
         return true;
     }
 
@@ -221,6 +226,7 @@ private:
     Source& source_;
     Indices lengths_;
     Indices queryStarts_;
+    Indices keyStarts_;
     uint32_t core_;
     uint32_t headTiles_;
     uint32_t loneLanes_;

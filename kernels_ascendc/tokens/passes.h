@@ -12,7 +12,7 @@ struct NoRotation {
     __aicore__ inline void Prepare(const Span&, uint32_t) {}
     __aicore__ inline void Fetch(const Range&) {}
     template <typename T>
-    __aicore__ inline void Rotate(const Rows<T>&, uint32_t) {}
+    __aicore__ inline void Rotate(const Rows<T>&) {}
     __aicore__ inline void Close() {}
 };
 
@@ -30,7 +30,7 @@ public:
 
     __aicore__ inline void Run() {
         const Range tokens = OwnPart(args_.tokens);
-        for (uint32_t i = 0; i < args_.passes; ++i) {
+        for (uint32_t i = 0, passes = AxesAreValid() ? args_.passes : 0; i < passes; ++i) {
             RunPass(args_.pass[i], tokens);
         }
         rotation_.Close();
@@ -39,6 +39,16 @@ public:
 
 private:
     static constexpr uint32_t kValues = kTokenSlotBytes / sizeof(T);
+
+    __aicore__ inline bool AxesAreValid() const {
+        const Indices axes(args_.axes);
+        for (uint32_t pair = 0; Given(args_.axes) && pair < args_.pairs; ++pair) {
+            if (static_cast<uint64_t>(axes.At(pair)) >= args_.axisCount) {
+                return false;
+            }
+        }
+        return true;
+    }
 
     __aicore__ inline void RunPass(const NpoTokenPass& pass, const Range& tokens) {
         const uint32_t most = pass.chunk.cols;
@@ -84,7 +94,7 @@ private:
         if (rotates || pass.scaled) {
             Fence<HardEvent::MTE2_V>();
             if (rotates) {
-                rotation_.Rotate(x, heads.count);
+                rotation_.Rotate(x);
             }
             if constexpr (sizeof(T) > 1) {
                 if (pass.scaled) {
@@ -131,8 +141,8 @@ private:
 
     // A token's slot, or its row of a dense target. Negative for a token that is not written.
     __aicore__ inline int64_t Destination(const NpoTokenPass& pass, uint32_t token) const {
-        if (Given(args_.positions)) {
-            const int64_t position = positions_.At(token);
+        for (uint32_t axis = 0; axis < args_.axisCount; ++axis) {
+            const int64_t position = positions_.At(token, axis);
             if (position < 0 || position >= args_.tableRows) {
                 return -1;
             }

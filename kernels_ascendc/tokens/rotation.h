@@ -23,6 +23,7 @@ public:
           work_(work),
           tables_(ub, 2, 2 * kTableSlotValues * sizeof(float)),
           wideTables_(ub.Take<float>(2 * kTableSlotValues)),
+          axes_(ub.Take<float>(kMaxVectorCols / 2)),
           sorted_(ub.Take<T>(kTokenSlotBytes / sizeof(T))),
           sortOffsets_(ub.Take<int32_t>(kOffsets)),
           unsortOffsets_(ub.Take<int32_t>(kOffsets)) {}
@@ -33,6 +34,9 @@ public:
         span_ = span;
         const uint32_t pairs = span.pairs.count;
         half_ = PitchOf<T>(pairs);
+        if (Given(args_.axes)) {
+            ReadAxes();
+        }
         if (Swaps()) {
             Neighbours().Prepare();
             return;
@@ -59,17 +63,17 @@ public:
 
     // Starts loading the rows of cos and sin for the next Rotate.
     __aicore__ inline void Fetch(const Range& tokens) {
-        slot_ = tables_.Acquire();
-        if (args_.cos.dtype == kFloat32) {
-            FetchAs<float>(tokens);
-        } else {
-            FetchAs<T>(tokens);
-        }
+        tokens_ = tokens;
+        FetchAxis(0);
     }
 
-    __aicore__ inline void Rotate(const Rows<T>& x, uint32_t heads) {
-        const Rows<float> cos = Table(0, x.rows / heads);
-        const Rows<float> sin = Table(kTableSlotValues, x.rows / heads);
+    __aicore__ inline void Rotate(const Rows<T>& x) {
+        const bool blends = args_.axisCount > 1;
+        if (blends) {
+            Blend();
+        }
+        const Rows<float> cos = blends ? Wide(wideTables_, 0) : Table(wideTables_, 0);
+        const Rows<float> sin = blends ? Wide(wideTables_, kTableSlotValues) : Table(wideTables_, kTableSlotValues);
         if (!Swaps()) {
             RotateHalves(x, cos, sin);
         } else if constexpr (sizeof(T) == 2) {
@@ -146,18 +150,61 @@ private:
     }
 
     // A token with a bad position is never written, so any row will do for it.
-    __aicore__ inline int64_t TableRow(uint32_t token) const {
-        return Within<int64_t>(positions_.At(token), 0, args_.tableRows - 1);
+    __aicore__ inline int64_t TableRow(uint32_t token, uint32_t axis) const {
+        return Within<int64_t>(positions_.At(token, axis), 0, args_.tableRows - 1);
+    }
+
+    __aicore__ inline void ReadAxes() {
+        const Indices axes(args_.axes);
+        Fence<HardEvent::V_S>();
+        for (uint32_t pair = 0; pair < span_.pairs.count; ++pair) {
+            axes_.SetValue(pair, static_cast<float>(static_cast<int32_t>(axes.At(span_.pairs.first + pair))));
+        }
+        Fence<HardEvent::S_V>();
+    }
+
+    // M-RoPE's tables, into `wideTables_`: the sum of each axis's rows, times 1 in its own columns and 0 in the others.
+    __aicore__ inline void Blend() {
+        const Rows<float> own = Vector(work_[2 * kTableSlotValues], span_.pairs.count);
+        for (int32_t axis = 0; axis < static_cast<int32_t>(args_.axisCount); ++axis) {
+            if (axis > 0) {
+                tables_.Release(slot_);
+                FetchAxis(axis);
+                Fence<HardEvent::MTE2_V>();
+            }
+            Apply<Op::kAdd>(own, own.In(axes_), static_cast<float>(-axis));
+            Update<Op::kAbs>(own);
+            Update<Op::kMul>(own, -1.0f);
+            Update<Op::kAdd>(own, 1.0f);
+            Update<Op::kMax>(own, 0.0f);
+            for (uint32_t offset = 0; offset <= kTableSlotValues; offset += kTableSlotValues) {
+                const Rows<float> sum = Wide(wideTables_, offset);
+                const Rows<float> term = axis == 0 ? sum : Wide(work_, offset);
+                Apply<Op::kMul>(term, Table(work_, offset), own.Repeated(0, sum.rows));
+                if (axis > 0) {
+                    Update<Op::kAdd>(sum, term);
+                }
+            }
+        }
+    }
+
+    __aicore__ inline void FetchAxis(uint32_t axis) {
+        slot_ = tables_.Acquire();
+        if (args_.cos.dtype == kFloat32) {
+            FetchAs<float>(tokens_, axis);
+        } else {
+            FetchAs<T>(tokens_, axis);
+        }
     }
 
     template <typename U>
-    __aicore__ inline void FetchAs(const Range& tokens) {
+    __aicore__ inline void FetchAs(const Range& tokens, uint32_t axis) {
         const Rows<U> cos{tables_.template At<U>(slot_), tokens.count, span_.pairs.count, half_};
         const Rows<U> sin = cos.In(cos.data[kTableSlotValues]);
         for (uint32_t done = 0, run = 0; done < tokens.count; done += run) {
-            const int64_t row = TableRow(tokens.first + done);
+            const int64_t row = TableRow(tokens.first + done, axis);
             run = 1;
-            while (done + run < tokens.count && TableRow(tokens.first + done + run) == row + run) {
+            while (done + run < tokens.count && TableRow(tokens.first + done + run, axis) == row + run) {
                 ++run;
             }
             FetchRun(cos.Slice(done, run), args_.cos, row);
@@ -170,8 +217,13 @@ private:
         MoveRows<Way::kIn>(dst, Global<U>(table), row * table.stride[0] + span_.pairs.first, table.stride[0]);
     }
 
-    __aicore__ inline Rows<float> Table(uint32_t offset, uint32_t tokens) {
-        const Rows<float> wide{wideTables_[offset], tokens, span_.pairs.count, half_};
+    __aicore__ inline Rows<float> Wide(const LocalTensor<float>& room, uint32_t offset) const {
+        return {room[offset], tokens_.count, span_.pairs.count, half_};
+    }
+
+    // The fetched rows of cos or sin as floats, in `room` if they were not.
+    __aicore__ inline Rows<float> Table(const LocalTensor<float>& room, uint32_t offset) {
+        const Rows<float> wide = Wide(room, offset);
         if (args_.cos.dtype == kFloat32) {
             return wide.In(tables_.template At<float>(slot_)[offset]);
         }
@@ -184,10 +236,12 @@ private:
     LocalTensor<float> work_;
     Ring<HardEvent::V_MTE2> tables_;
     LocalTensor<float> wideTables_;
+    LocalTensor<float> axes_;  // of the span's pairs
     LocalTensor<T> sorted_;
     LocalTensor<int32_t> sortOffsets_;
     LocalTensor<int32_t> unsortOffsets_;
     Span span_{};
+    Range tokens_{};
     bool sorts_ = false;
     uint32_t half_ = 0;  // the pairs of a row, padded
     uint32_t sortedPitch_ = 0;

@@ -24,7 +24,7 @@ def compare(monkeypatch):
         module.override()
 
     def times(name):
-        queries = {"p1": (16, 16), "p4": (20, 1)}.get(name)
+        queries = {"p1": (16, 16), "p4": (20, 1), "unpaged": (144, 16)}.get(name)
         lengths = (144, 144) if name == "sparse" else (144, 16)
         row = replace(ascend_times.TIMED[name], lengths=lengths, query_lens=queries)
         return ascend_times.compare(row, cold_bytes=1).strip("| ").split(" | ")[2:]
@@ -34,9 +34,9 @@ def compare(monkeypatch):
         module.restore()
 
 
-@pytest.mark.parametrize("name", ["d2", "m1", "p1", "p4", "g1", "w1", "r1", "f1", "sparse", "j1"])
+@pytest.mark.parametrize("name", ["d2", "m1", "p1", "p4", "g1", "w1", "r1", "f1", "unpaged", "sparse", "j1"])
 def test_the_timing_benchmark_makes_right_calls(compare, name):
-    atb, fused = "none" if name[0] in "sj" else "1.0", "1.0" if name[0] in "dmpsj" else "none"
+    atb, fused = "none" if name[0] in "usj" else "1.0", "1.0" if name[0] in "dmpusj" else "none"
     assert compare(name) == ["1.0", "1.0", atb, fused]
 
 

@@ -7,11 +7,9 @@ import torch
 
 import npu_paged_ops as ops
 from npu_paged_ops.testing import hostile_cache
-from tests.backend import never
 from tests.cases import offsets
 from tests.models.tiny import SIZES, VOCABULARY, random_model, transformers
 
-pytestmark = never("ascend")
 TOLERANCE = 2e-5  # of a token's error in float32, relative to the length of its output
 
 

@@ -17,7 +17,7 @@ def served_cases() -> list[Case]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         # With fewer heads, MLA on a Hopper GPU would take the kernel of decode.
-        return [*_cache_and_rope(), *_attention(), _mla(64), _merge()]
+        return [*_cache_and_rope(), *_attention(), *_unpaged_and_masked(), _mla(64), _merge()]
 
 
 def ascend_cases() -> list[Case]:
@@ -28,22 +28,19 @@ def ascend_cases() -> list[Case]:
         return [Case(ops.paged_prefill, "float32, contexts of up to 600", prefill), _mla(128), _sparse_mla()]
 
 
-def cuda_cases() -> list[Case]:
-    """What the NPU's kernels lack."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        key, value = _uniform(_BF16, 2, 330, _KV_HEADS, _D)
-        query, bounds = _uniform(_BF16, 330, _HEADS, _D, limit=8), torch.tensor([0, 300, 330])
-        unpaged = {"query": query, "key": key, "value": value, "cu_seqlens_q": bounds, "return_lse": True}
-        masked = _call(_BF16, [700, 45], [30, 7]) | {"tree_mask": torch.rand(37, 30) < 0.5}
-        masked["key_ranges"] = torch.stack([torch.randint(40, (37,)), torch.randint(600, 800, (37,))], 1)
-        angles = _uniform(torch.float32, 100, _D // 2, limit=torch.pi)
-        turn = {"positions": torch.randint(100, (3, 330)), "cos": angles.cos(), "sin": angles.sin()}
-        return [
-            Case(ops.varlen_attention, "bfloat16, sequences of up to 300", unpaged),
-            Case(ops.paged_prefill, "bfloat16, with key ranges and a tree mask", masked),
-            Case(ops.rope, "bfloat16, three axes", {"x": query, **turn, "axes": torch.arange(_D // 2) % 3}),
-        ]
+def _unpaged_and_masked() -> list[Case]:
+    key, value = _uniform(_BF16, 2, 330, _KV_HEADS, _D)
+    query, bounds = _uniform(_BF16, 330, _HEADS, _D, limit=8), torch.tensor([0, 300, 330])
+    unpaged = {"query": query, "key": key, "value": value, "cu_seqlens_q": bounds, "return_lse": True}
+    masked = _call(_BF16, [700, 45], [30, 7]) | {"tree_mask": torch.rand(37, 30) < 0.5}
+    masked["key_ranges"] = torch.stack([torch.randint(40, (37,)), torch.randint(600, 800, (37,))], 1)
+    angles = _uniform(torch.float32, 100, _D // 2, limit=torch.pi)
+    turn = {"positions": torch.randint(100, (3, 330)), "cos": angles.cos(), "sin": angles.sin()}
+    return [
+        Case(ops.varlen_attention, "bfloat16, sequences of up to 300", unpaged),
+        Case(ops.paged_prefill, "bfloat16, with key ranges and a tree mask", masked),
+        Case(ops.rope, "bfloat16, three axes", {"x": query, **turn, "axes": torch.arange(_D // 2) % 3}),
+    ]
 
 
 def _uniform(dtype: torch.dtype, *shape: int, limit: float = 1) -> Tensor:
