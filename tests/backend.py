@@ -71,7 +71,7 @@ class Backend:
     name: str
     device: str
     gate: str  # its name for SupportedDevices
-    lacks: tuple[torch.dtype | str, ...] = ()  # dtypes, and names of operators and of options
+    lacks: tuple[torch.dtype | str, ...] = ()  # dtypes, and names of operators
 
     @property
     def slow(self):

@@ -57,10 +57,6 @@ def _some(r, chance, **options):
     return {name: value for name, value in options.items() if r.random() < chance}
 
 
-def _some_served(r, backend, chance, **options):
-    return {name: value for name, value in _some(r, chance, **options).items() if name not in backend.lacks}
-
-
 def _scales(r, chance):
     return _some(r, chance, **{name: r.choice(["number", "one", "each"]) for name in ("k_scale", "v_scale")})
 
@@ -96,7 +92,7 @@ def paged_decode(r, backend):
 def paged_prefill(r, backend):
     usual = r.random() < 0.55
     m = _attention(r, backend, ragged=True, usual=usual)
-    m.extras |= _some_served(r, backend, 0.2 if usual else 0.6, key_ranges=True, tree_mask=True)
+    m.extras |= _some(r, 0.2 if usual else 0.6, key_ranges=True, tree_mask=True)
     return m
 
 
@@ -167,7 +163,7 @@ def _rotating(r, backend, m):
     m.half = r.choice([m.d // 2, m.d // 2, m.d // 4, min(m.d // 2, 1)])
     m.table_dtype = r.choice([m.dtype, F32])
     m.options["style"] = r.choice(["neox", "gptj"])
-    m.extras |= _some_served(r, backend, 0.4, axes=r.choice([3, 3, 1, 4]))
+    m.extras |= _some(r, 0.4, axes=r.choice([3, 3, 1, 4]))
     return m
 
 
