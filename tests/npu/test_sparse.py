@@ -134,7 +134,14 @@ def test_the_indexer_lists_the_best_first(layout_query, layout_key, sparse_mode,
 
 
 @pytest.mark.parametrize(
-    "change", [{"sparse_count": 0}, {"weights": nans(8, 3)}, {"layout_key": "NZ"}, {"actual_seq_lengths_key": None}]
+    "change",
+    [
+        {"sparse_count": 0},
+        {"sparse_count": 2**40},
+        {"weights": nans(8, 3)},
+        {"layout_key": "NZ"},
+        {"actual_seq_lengths_key": None},
+    ],
 )
 def test_a_bad_indexer_argument_is_named(change):
     with pytest.raises(ValueError, match=f"^{next(iter(change))} "):

@@ -31,12 +31,16 @@ class DeviceBatch(NamedTuple):
         if query.is_cpu:  # elsewhere it would sync
             _check_lengths(**call)
         packed, causal = call["layout_query"] == "TND", call["sparse_mode"] == _CAUSAL
-        if packed and causal and starts is None:
-            return cls(table, lengths, torch.nn.functional.pad(totals, (1, 0)), None)
+        if packed and causal:
+            return cls(table, lengths, torch.nn.functional.pad(totals, (1, 0)), starts)
         # Each query becomes a sequence, as long as the keys that it may see.
         owner, later = _packed_rows(totals, len(query)) if packed else _padded_rows(totals, query)
         lengths = (lengths[owner] - later * causal).clamp(min=0) * (later >= 0)
         return cls(table[owner], lengths, None, None if starts is None else starts[owner])
+
+    def of_each_query(self, x: Tensor, count: int) -> Tensor:
+        """From an entry for each sequence."""
+        return x if self.offsets is None else x[_packed_rows(self.offsets[1:], count)[0]]
 
 
 def _check_modes(sparse_mode: int, layout_query: str, layout_kv: str, **call: Any) -> None:

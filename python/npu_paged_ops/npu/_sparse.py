@@ -9,7 +9,7 @@ from npu_paged_ops._adapters import _layouts
 from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.npu import _options
 from npu_paged_ops.npu._device_batch import NO_LIMIT, DeviceBatch
-from npu_paged_ops.ops import _checks, indexer
+from npu_paged_ops.ops import _checks, _limits, indexer
 from npu_paged_ops.ops.sparse_mla import sparse_mla
 
 _MODE = f"int sparse_mode=3, int pre_tokens={NO_LIMIT}, int next_tokens={NO_LIMIT}"
@@ -38,11 +38,12 @@ def lightning_indexer(
     _options.refuse(return_value=return_value)
     batch = DeviceBatch.of(call | {"actual_seq_lengths_kv": actual_seq_lengths_key, "layout_kv": layout_key})
     query, key, weights, table = call["query"], call["key"], call["weights"], batch.table
-    if call["sparse_count"] < 1:
-        raise ValueError(f"sparse_count must be at least 1, got {call['sparse_count']}")
+    if not 1 <= call["sparse_count"] < _limits.MAX_SIZE:
+        raise ValueError(f"sparse_count must be at least 1 and less than 2^30, got {call['sparse_count']}")
     _checks.shape("weights", weights, query.shape[:-1], "query")
-    if batch.starts is not None:  # pages of one token
-        key, table = key[:, None], batch.starts[:, None] + torch.arange(len(key), device=key.device)
+    if batch.starts is not None:  # pages of one token. Sizing their table reads the lengths
+        longest = max(batch.lengths.tolist(), default=0)
+        key, table = key[:, None], batch.starts[:, None] + torch.arange(longest, device=key.device)
     lists, no_values = _lists(**call)
     query, weights = _layouts.dense(query).flatten(0, -3), weights.flatten(0, -2)
     indexer.pick(query, weights, key, table, batch.lengths, batch.offsets, None, lists.flatten(0, -2), True)
@@ -71,11 +72,12 @@ def _results(query: Tensor, return_softmax_lse: bool, **call: Any) -> tuple[Tens
 )  # fmt: skip
 def attention(**call: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`value` stands for `key`, and is not read. The LSE is given as a row's maximum, with a sum of 1."""
-    table, lengths, offsets, starts = DeviceBatch.of(call)
+    table, lengths, offsets, starts = batch = DeviceBatch.of(call)
     _check_attention(**call)
     query, indices = call["query"], _listed(call["sparse_indices"].flatten(0, -2), call["sparse_block_size"])
     if starts is not None:
-        lengths, indices = lengths + starts, torch.where(indices < 0, -1, indices + starts[:, None])
+        first = batch.of_each_query(starts, len(indices))[:, None]
+        lengths, indices = lengths + starts, torch.where(indices < 0, -1, indices + first)
 
     out, largest, total = _results(**call)
     q_nope, q_rope = _layouts.dense(query).flatten(0, -3), call["query_rope"]
