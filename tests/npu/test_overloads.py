@@ -145,7 +145,7 @@ class Work(TorchDispatchMode):
         ([1, 1], "BSH", {"cache": 3}, {}),
         ([1, 1], "BNSD_NBSD", {"cache": 4, **MLA}, {}),
         ([3, 2], "TND_NTD", {"cache": 4, **MLA}, CAUSAL),
-        *[([9, 1], "TND", {"cache": 3}, RULES[rule][0]) for rule in list(RULES)[:6]],
+        *[([9, 1], "TND", {"cache": 3}, RULES[rule][0]) for rule in RULES],
     ],
 )
 def test_a_paged_batch_is_one_call_with_no_bias_and_no_copy(queries, layout, settings, options):

@@ -161,7 +161,7 @@ class Attention:
         return first_keys
 
     def _is_mla(self, rule: Rule) -> bool:
-        plain = rule.bias is None and rule.window is None and self.learnable_sink is None
+        plain = all(x is None for x in (rule.bias, rule.window, rule.key_ranges, self.learnable_sink))
         key, value = self._keys[0], self._value
         shared = (key.data_ptr(), key.shape, key.stride()) == (value.data_ptr(), value.shape, value.stride())
         return self.key_rope is not None and self._paged and self._kv_heads == 1 and shared and plain
@@ -184,12 +184,13 @@ class Attention:
         batch, sources = _sequences.cut(self.batch, self._stride, top_left=rule.top_left, alone=False)
         table, *value_table = tables if sources is None else [batch.rows_of(x, sources) for x in tables]
         query = queries[0] if len(queries) == 1 else torch.cat(queries, dim=2)
-        context_lens, cu_seqlens_q = _upload(batch, len(query))
+        context_lens, cu_seqlens_q = _upload(batch, len(query)) if rule.key_ranges is None else batch.lengths()
         options |= {"window": rule.window, "bias": rule.bias, "sinks": self.learnable_sink}
         options["value_block_table"] = value_table[0] if value_table else None
         if cu_seqlens_q is None:
             return paged_decode(query, keys, values, table, context_lens, **options)
-        return paged_prefill(query, keys, values, table, context_lens, cu_seqlens_q, causal=rule.causal, **options)
+        options |= {"causal": rule.causal, "key_ranges": rule.key_ranges}
+        return paged_prefill(query, keys, values, table, context_lens, cu_seqlens_q, **options)
 
     def _caches(self, first_keys: np.ndarray | None) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Whole keys and values in pages, and their table, or one each."""

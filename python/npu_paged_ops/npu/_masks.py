@@ -21,6 +21,7 @@ class Rule(NamedTuple):
     causal: bool = False
     top_left: bool = False  # how `causal` is aligned
     window: int | None = None
+    key_ranges: Tensor | None = None
     bias: Tensor | None = None
 
 
@@ -60,18 +61,16 @@ class Rows:
         rows = planes[..., :keys][places[0], :, places[1]]
         if self._first_keys is None:
             return rows.contiguous()
-        columns = batch.upload(first_keys[sequences, None, None], np.int64) + self._keys()
+        columns = batch.upload(first_keys[sequences, None, None], np.int64)
+        columns = columns + torch.arange(batch.longest, device=batch.device)
         return rows.gather(2, columns.clamp(max=keys - 1).expand(-1, rows.shape[1], -1))
 
-    def outside(self, before: int, after: int, *, top_left: bool) -> Tensor:
-        """[T, 1, longest context]: the keys more than `before` behind a query, or more than `after` ahead of it."""
+    def band(self, before: int, after: int, *, top_left: bool) -> Tensor:
+        """Key ranges, from `before` behind each query to `after` ahead of it."""
         sequences, indices = self.places()
         positions = indices if top_left else indices + (self.batch.key_lens - self.batch.query_lens)[sequences]
-        ahead = self._keys() - self.batch.upload(positions[:, None, None], np.int64)
-        return (ahead < -before) | (ahead > after)
-
-    def _keys(self) -> Tensor:
-        return torch.arange(self.batch.longest, device=self.batch.device)
+        before, after = (min(max(x, -UNBOUNDED), UNBOUNDED) for x in (before, after))
+        return self.batch.upload(np.stack([positions - before, positions + after + 1], 1), np.int64)
 
 
 class Masks(NamedTuple):
@@ -127,11 +126,10 @@ class Masks(NamedTuple):
             reach = max(int(rows.batch.query_lens.max()) - 1, 0)  # no query has more keys ahead of it
             if before >= 0 and min(after, reach) in (0, min(before, reach)):
                 return Rule(causal=min(after, reach) == 0, window=before + 1 if before < _LONGEST else None), None
-            return Rule(), rows.outside(before, after, top_left=False)
+            return Rule(key_ranges=rows.band(before, after, top_left=False)), None
+        banded = mode == _FULL and min(before, after) < _LONGEST
         hidden = rows.read("atten_mask", self.atten_mask) != 0
-        if mode == _FULL and min(before, after) < _LONGEST:
-            hidden |= rows.outside(before, after, top_left=True)
-        return Rule(), hidden
+        return Rule(key_ranges=rows.band(before, after, top_left=True) if banded else None), hidden
 
 
 def _is_compressed(mask: Tensor) -> bool:
