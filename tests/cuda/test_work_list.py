@@ -27,7 +27,8 @@ def listed(lengths, query_lens, **options):
     plan = settings.plan_hopper(problem, Gpu(90, 132, 227 << 10))
     (n, _, floats), c = plan.work(problem), dataclasses.replace(plan.kernels[0].constants, dependent_launch=False)
     scratch = torch.zeros(floats)
-    work_list.list_work[1,](record(t | {"scratch": scratch}), record(dict.fromkeys(t, (1,))), record(n), c)
+    pointers = record(t | {"scratch": scratch, "cu_seqlens_k": None})
+    work_list.list_work[1,](pointers, record(dict.fromkeys(t, (1,))), record(n), c)
 
     header = scratch[n["pieces"] * (c.dv + 2) :].view(torch.int32)
     entries = header[work_list.ENTRIES.value :].view(-1, work_list.ENTRY.value).tolist()
