@@ -30,7 +30,8 @@ def load_tree(
         for step in range(32 * w, tl.minimum(32 * w + 32, size), 8):
             for i in tl.static_range(8):  # loads that wait together
                 column = tl.cast(step, tl.int32) + i
-                shown = tl.load(at2(t.tree_mask, s.tree_mask, token, column), exists & (column < size), 1)
+                inside = tl.broadcast_to(column, token.shape) < size  # the interpreter would spread a flag as integers
+                shown = tl.load(at2(t.tree_mask, s.tree_mask, token, column), exists & inside, 1)
                 word |= (shown == 0).to(tl.uint32) << (column & 31).to(tl.uint32)
         words += (word,)
     return Tree(length - size, words)
