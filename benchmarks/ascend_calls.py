@@ -72,7 +72,7 @@ def problem(row: Row, page: int) -> problems.Problem:
 
 
 def atb(p: Any) -> Call | None:
-    """None where we know of no such operator of the vendor's."""
+    """None where the vendor has no such operator."""
     if p.row.kind == "rope_and_store":
         rotate, store = atb_calls._rope(p, for_vendor=True), atb_calls._store(p, for_vendor=True)
 
@@ -82,7 +82,9 @@ def atb(p: Any) -> Call | None:
             return query
 
         return both
-    return None if isinstance(p, Merge | Sparse | Unpaged) else atb_calls.build(p, for_vendor=True)
+    if isinstance(p, Unpaged):
+        return _flash(p)
+    return None if isinstance(p, Merge | Sparse) else atb_calls.build(p, for_vendor=True)
 
 
 def fused(p: Any) -> Call | None:
@@ -91,6 +93,18 @@ def fused(p: Any) -> Call | None:
         return _sparse(p)
     builder = {"decode": _attention, "prefill": _attention, "mla": _mla, "merge": _merge}.get(p.row.kind)
     return builder and builder(p)
+
+
+def _flash(p: Unpaged) -> Call:
+    operator, row = atb_calls._operator("_npu_flash_attention", for_vendor=True), p.row
+    mask = torch.ones(max(row.lengths), max(row.lengths)).triu(1).to(row.dtype).to(p.device)  # 1 hides in bfloat16
+    lengths = p.lengths.cpu()
+
+    def call(x: Inputs) -> Any:
+        operator(x.q, x.k, x.v, mask, lengths, p.scale, row.heads, row.kv_heads, x.out)
+        return x.out
+
+    return call
 
 
 def _operator(name: str) -> Any:

@@ -36,7 +36,7 @@ def compare(monkeypatch):
 
 @pytest.mark.parametrize("name", ["d2", "m1", "p1", "p4", "g1", "w1", "r1", "f1", "unpaged", "sparse", "j1"])
 def test_the_timing_benchmark_makes_right_calls(compare, name):
-    atb, fused = "none" if name[0] in "usj" else "1.0", "1.0" if name[0] in "dmpusj" else "none"
+    atb, fused = "none" if name[0] in "sj" else "1.0", "1.0" if name[0] in "dmpusj" else "none"
     assert compare(name) == ["1.0", "1.0", atb, fused]
 
 
