@@ -80,7 +80,7 @@ def paged_attention(call: AttentionProblem, read: Callable[..., tuple[Tensor, Te
     if heads == 0:
         return
     lengths = (call.context_lens if call.cu_seqlens_k is None else call.cu_seqlens_k.long().diff()).tolist()
-    offsets = list(range(tokens + 1)) if call.cu_seqlens_q is None else call.cu_seqlens_q.tolist()
+    offsets = query_offsets(call.cu_seqlens_q, tokens)
     dtype = working_dtype(call.query.device)
     write_empty(call, slice(offsets[-1], tokens))
 
@@ -109,6 +109,10 @@ def paged_attention(call: AttentionProblem, read: Callable[..., tuple[Tensor, Te
                     held = slice(seen.start - oldest, seen.stop - oldest)
                     chunk = _Chunk(rows, seen, shift, length, stop_row - first_row)
                     _attend_chunk(call, chunk, band, keys[:, held], values[:, held])
+
+
+def query_offsets(cu_seqlens_q: Tensor | None, tokens: int) -> list[int]:
+    return list(range(tokens + 1)) if cu_seqlens_q is None else cu_seqlens_q.tolist()
 
 
 def working_dtype(device: torch.device) -> torch.dtype:

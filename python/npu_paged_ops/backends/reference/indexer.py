@@ -7,12 +7,12 @@ import torch
 
 from npu_paged_ops.ops.indexer import IndexerCall
 
-from .attention import CHUNK, gather, working_dtype
+from .attention import CHUNK, gather, query_offsets, working_dtype
 
 
 def lightning_indexer(call: IndexerCall) -> None:
     """Its rows are always best first."""
-    offsets = list(range(len(call.query) + 1)) if call.cu_seqlens_q is None else call.cu_seqlens_q.tolist()
+    offsets = query_offsets(call.cu_seqlens_q, len(call.query))
     call.out.fill_(-1)
     with torch.autocast(call.query.device.type, enabled=False):
         for seq, (length, rows) in enumerate(zip(call.context_lens.tolist(), itertools.pairwise(offsets), strict=True)):

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from npu_paged_ops.ops.sparse_mla import SparseMlaCall
 
-from .attention import CHUNK, latent_and_rope, weighted_sum, working_dtype, write_empty
+from .attention import CHUNK, latent_and_rope, query_offsets, weighted_sum, working_dtype, write_empty
 
 
 def sparse_mla(call: SparseMlaCall) -> None:
     tokens, heads, latent = call.q_nope.shape
-    offsets = list(range(tokens + 1)) if call.cu_seqlens_q is None else call.cu_seqlens_q.tolist()
+    offsets = query_offsets(call.cu_seqlens_q, tokens)
     step = max(CHUNK // max(call.indices.shape[1] * max(heads, latent), 1), 1)
     write_empty(call, slice(0, tokens))
     with torch.autocast(call.q_nope.device.type, enabled=False):
