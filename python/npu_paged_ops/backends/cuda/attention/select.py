@@ -31,18 +31,20 @@ def plan(call: AttentionProblem, gpu: Gpu) -> Plan:
 def why_not_hopper(call: AttentionProblem, gpu: Gpu) -> str | None:
     """What the Hopper kernel needs and this call lacks, or None if it serves the call."""
     heads, d = call.query.shape[1:]
-    _, page, _, dv = call.value_cache.shape
     data = [x for name in DATA if (x := getattr(call, name)) is not None]
     caches = [x for x in (call.key_cache, call.value_cache, call.rope_cache) if x is not None]
     needs = {"an sm_90 GPU": gpu.capability == 90, "a head": heads > 0}
-    needs |= {f"a call without {feature}": False for feature in lacking(call, hopper.FEATURES)}
+    features = hopper.PREFILL_FEATURES if call.rope_cache is None else hopper.MLA_FEATURES
+    needs |= {f"a call without {feature}": False for feature in lacking(call, features)}
     if call.rope_cache is None:
-        needs["K and V heads both of 64, 128 or 256"] = (d, dv) in hopper.HEAD_SIZES
+        widest = hopper.WIDEST_HEAD // (2 if call.key_cache.itemsize == 1 else 1)
+        needs[f"Q and K heads of at most {widest}"] = d <= widest
+        needs["K and V of one dtype"] = call.key_cache.dtype == call.value_cache.dtype
     else:
         needs["a latent of 512 and a rope part of 64"] = (d, call.rope_cache.shape[3]) == (512, 64)
+        needs["a page size that is a multiple of 8"] = call.key_cache.shape[1] % 8 == 0
     needs |= {
         "float16 or bfloat16": call.query.dtype != torch.float32,
-        "a page size that is a multiple of 8": page % 8 == 0,
         "rows aligned to 16 bytes": all(map(is_aligned, data)),
         "caches that are neither empty nor broadcast": all(
             len(x) > 0 and x.stride(0) > 0 and all(x.stride(i) > 0 or x.shape[i] == 1 for i in (1, 2)) for x in caches

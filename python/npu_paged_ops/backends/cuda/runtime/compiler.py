@@ -114,7 +114,9 @@ def _source(kernel: Any, signature: Signature) -> Any:
     from triton.experimental.gluon._runtime import GluonASTSource
     from triton.experimental.gluon.language import NVMMASharedLayout
 
-    for name, (element, box) in zip(kernel.arg_names[4:], signature.maps, strict=True):
+    for i in range(4 + len(signature.maps), len(kernel.arg_names)):  # a kernel may do without its maps
+        arguments[kernel.arg_names[i]], fixed[i,] = "constexpr", None
+    for name, (element, box) in zip(kernel.arg_names[4:], signature.maps, strict=False):
         layout = NVMMASharedLayout(SWIZZLE_BYTES, tl.dtype(element).primitive_bitwidth, rank=len(box))
         arguments[name] = f"tensordesc<{element}{list(box)},{layout!r}>"
     return GluonASTSource(kernel, arguments, fixed, hints)

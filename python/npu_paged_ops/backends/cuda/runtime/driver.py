@@ -6,6 +6,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
 _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 0, 3, 2, 0  # of a CUtensorMap
 _UNSIGNED = {1: 0, 2: 1}  # its data types, by their bytes
@@ -87,6 +89,12 @@ class Boxes(NamedTuple):
     strides: tuple[int, ...]  # in bytes, of all but the last axis
     box: tuple[int, ...]
     itemsize: int
+
+    @classmethod
+    def of(cls, x: Tensor, box: tuple[int, ...]) -> "Boxes":
+        """An axis of one element may have any stride, which TMA would refuse."""
+        strides = [x.itemsize * x.stride(i) if i == 0 or x.shape[i] > 1 else 16 for i in range(x.dim() - 1)]
+        return cls(tuple(x.shape[1:]), tuple(strides), box, x.itemsize)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_paged_ops.ops._limits import is_cache
 from npu_paged_ops.ops._signatures import Family, Geometry, Runner, Schema
 
 from . import compiler, driver, gpu
@@ -25,6 +26,9 @@ _MAX_OPTIONS = 1024  # sets of values whose floats a launcher remembers
 class _Step(NamedTuple):
     launch: driver.Launch
     maps: list[tuple[int, int, int, driver.Boxes]]  # (parameter, tensor, its first axis among all sizes, boxes)
+
+    def remapped(self, tensors: tuple[Tensor, ...]) -> "_Step":
+        return self._replace(maps=[(p, i, axis, boxes.of(tensors[i], boxes.box)) for p, i, axis, boxes in self.maps])
 
 
 class _Sized(NamedTuple):
@@ -65,6 +69,8 @@ class Launcher:
         parameters += [zero + 8 + 4 * i for i in range(floats)]
 
         self._steps: list[_Step] = []
+        # Only a cache's strides are the same throughout a family.
+        self._remaps = any(not is_cache(name) for kernel in plan.kernels for name, _ in kernel.maps)
         for kernel, signature, compiled in zip(plan.kernels, plan.signatures, plan.compiled, strict=False):
             if self._device.type == "cuda" and (binary := compiler.load(compiled, self._device)):
                 addresses, map_slots = compiler.parameters(signature, parameters, zero)
@@ -100,6 +106,8 @@ class Launcher:
         sizes, all_strides = [*geometry.sizes, 0], geometry.strides
         strides = [all_strides[axis] if sizes[axis] > 1 else 0 for axis in self._axes]
         steps = [step for step in zip(work.programs, self._steps, strict=False) if step[0]]
+        if self._remaps:
+            steps = [(programs, step.remapped(geometry.tensors)) for programs, step in steps]
         words = self._pack_words(*strides, *work.integers.values())
         return functools.partial(self.run, _Sized(work, sizes, strides, words, steps))
 

@@ -4,9 +4,9 @@ A call is three launches. `work_list` orders the batch and decides what to split
 (`prefill` or `mla`) then works through that list; `join` joins what was split.
 """
 
-HEAD_SIZES = [(64, 64), (128, 128), (256, 256)]  # of Q and K, and of V: those whose settings are tuned
-# A tensor `k_scale` is not among them, as the sign of the scores' factor must be known on the host.
-FEATURES = (
-    "k_scale_number v_scale v_scale_number cu_seqlens_q value_block_table lse scale softcap sinks causal window "
-    "q_rope rope_cache"
+WIDEST_HEAD = 512  # of Q and K: a tile of wider ones would not leave room in shared memory
+MLA_FEATURES = "cu_seqlens_q lse scale causal q_rope rope_cache"
+PREFILL_FEATURES = (
+    "float8 k_scale k_scale_number v_scale v_scale_number cu_seqlens_q value_block_table lse batch_invariant scale "
+    "softcap sinks alibi_slopes bias causal window key_ranges tree_mask key value cu_seqlens_k"
 )

@@ -28,7 +28,7 @@ def _join_rows(
     token, head = split_rows(packed, C.kv_heads * C.group)
     exists = packed < stop_row
     options = head_options(t, s, n, head, exists, C)
-    for column in range(gl.program_id(0) % n.lanes, C.dv // WIDTH, n.lanes):
+    for column in range(gl.program_id(0) % n.lanes, (C.dv + WIDTH - 1) // WIDTH, n.lanes):
         channels = column * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, None, :]
         zero = gl.zeros([JOIN_ROWS, 1, 1], gl.float32, layout)
         acc, peak, total = gl.zeros([JOIN_ROWS, 1, WIDTH], gl.float32, layout), zero - math.inf, zero
@@ -44,7 +44,8 @@ def _join_rows(
             peak = new_peak
 
         factor, lse = normalise(options, peak, total)
-        gl.store(at2(t.out, s.out, q_start + token, head) + channels, (acc * factor).to(t.out.dtype.element_ty), exists)
+        result = (acc * factor).to(t.out.dtype.element_ty)
+        gl.store(at2(t.out, s.out, q_start + token, head) + channels, result, exists & (channels < C.dv))
         if t.lse is not None:
             gl.store(at2(t.lse, s.lse, q_start + token, head), lse, exists & (column == 0))
 

@@ -1,50 +1,95 @@
-"""Loaders: all that knows where queries, keys and values lie. The other roles see only rings of full tiles.
+"""The loaders of K and V: all that knows where they lie, and in what dtype. Consumers see only rings of full tiles.
 
-K and V come by TMA, one box for each run of `C.box` rows of a page. A box that the sequence has no part in is asked for
-outside the cache, which gives zeros. One that it owns only partly may bring NaN along. The mask hides that in K, but
-0 * NaN is NaN, so in V the loader overwrites those rows.
+They come by TMA, one box for each run of `C.box` rows of a page, or of unpaged keys. A box that the tile has no part in
+is asked for outside the tensor, which gives zeros, as do the channels past a head's end. One that it owns only partly
+may bring NaN along. The mask hides that in K, but 0 * NaN is NaN, so in V the loader overwrites those rows.
+
+Pages too small for a box are gathered row by row. float8 lands in a ring of its own, from which `widen` takes it.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ...common import Pointers, Strides, at2, clamp
+from ...common import Pointers, Strides, at2, at3, clamp
 from ...runtime.gluon import box_load, gather_load, reinterpret
-from ..problem import Numbers
+from ..problem import Numbers, first_key_row
 from ..visibility import oldest_key
-from .rings import PLAIN, WARP, Ring, publish, rolled, row_width, signal, swizzled, wait_empty, wait_full
-from .softmax import mma_layout
-from .tiles import ROWS, Tile, Tiles, ask_for_next, row_pointers, take_tile, tile_pointers
+from .rings import (
+    PLAIN,
+    WARP,
+    Ring,
+    block_of,
+    blocks,
+    column_runs,
+    publish,
+    release,
+    rolled,
+    row_width,
+    signal,
+    wait_empty,
+    wait_full,
+)
+from .tiles import Tile, Tiles, ask_for_next, take_tile
+
+_GATHERED_ROWS, _WIDENED_ROWS = gl.constexpr(16), gl.constexpr(32)  # in a turn of those loops
 
 
 @gluon.jit
-def _find_pages(
-    table: gl.tensor, strides: gl.tuple, n: Numbers, tile: Tile, kv_tile: gl.tensor, C: gl.constexpr
+def _owned_keys(t: Pointers, n: Numbers, tile: Tile, C: gl.constexpr) -> gl.tuple:
+    """The range of keys that may be read."""
+    if t.key_ranges is not None:
+        oldest, stop = tile.oldest, tile.stop
+    else:
+        oldest, stop = oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C), tile.kv_len
+    return oldest, stop
+
+
+@gluon.jit
+def _find_boxes(
+    t: Pointers, s: Strides, n: Numbers, tile: Tile, kv_tile: gl.tensor, VALUES: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
-    """Lane i gets the page of the KV tile's box i, or -1."""
-    lane = gl.arange(0, 32, WARP)
-    key = kv_tile * C.keys + lane * C.box
-    owned = (lane < C.keys // C.box) & (key.to(gl.uint32) < tile.kv_len.to(gl.uint32))
+    """The page of each of the KV tile's boxes, or without pages its first row. It is negative if none is owned."""
+    box = gl.arange(0, max(C.keys // C.box, 32), WARP)
+    key = kv_tile * C.keys + box * C.box
+    oldest, stop = _owned_keys(t, n, tile, C)
+    owned = (box < C.keys // C.box) & (key.to(gl.uint32) < stop.to(gl.uint32))
     if C.windowed:
-        owned &= key + C.box > oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C)
-    # TMA judges the ids, so nothing here waits for them. Cut to 32 bits, a wild one is still harmless.
-    return gl.load(at2(table, strides, tile.seq, key.to(gl.uint32) // C.page), owned, -1).to(gl.int32)
+        owned &= key + C.box > oldest
+    if t.key is not None:
+        found = gl.where(owned, first_key_row(t, s, n, tile.seq) + key, -C.box)
+    else:
+        if VALUES and t.value_block_table is not None:
+            ids = at2(t.value_block_table, s.value_block_table, tile.seq, key.to(gl.uint32) // C.page)
+        else:
+            ids = at2(t.block_table, s.block_table, tile.seq, key.to(gl.uint32) // C.page)
+        # TMA judges the ids, so nothing here waits for them. Cut to 32 bits, a wild one is still harmless.
+        found = gl.load(ids, owned, -1).to(gl.int32)
+    return found
+
+
+@gluon.jit
+def _first_channel(tile: Tile, VALUES: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    return tile.channel if VALUES and C.passes > 1 else 0
+
+
+@gluon.constexpr_function
+def _stacked(count: int, box: list[int]) -> list[int]:
+    return [count, *box]
 
 
 @gluon.jit
 def _copy_box(
-    cache: gl.tensor, corner: gl.tuple, CHANNEL: gl.constexpr, arrived: gl.shared_memory_descriptor,
+    cache: gl.tensor, corner: gl.tuple, channel: gl.tensor, arrived: gl.shared_memory_descriptor,
     target: gl.shared_memory_descriptor, i: gl.tensor, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the i-th run of `target`'s rows."""
     WIDTH: gl.constexpr = row_width(target.dtype)
     COLUMNS: gl.constexpr = target.shape[1] // WIDTH
     layout: gl.constexpr = cache.layout
-    boxes = reinterpret(target, cache.dtype, [COLUMNS * C.keys // C.box, 1, C.box, 1, WIDTH], layout)
+    boxes = reinterpret(target, cache.dtype, _stacked(COLUMNS * C.keys // C.box, cache.block_shape), layout)
     for j in gl.static_range(COLUMNS):
-        coordinates = [corner[0], corner[1], corner[2], CHANNEL + j * WIDTH]
-        box_load(cache, coordinates, arrived, boxes.index(j * (C.keys // C.box) + i))
+        box_load(cache, corner + (channel + j * WIDTH,), arrived, boxes.index(j * (C.keys // C.box) + i))  # noqa: RUF005
 
 
 @gluon.jit
@@ -59,25 +104,31 @@ def _zero_rows(target: gl.shared_memory_descriptor, start: gl.tensor, stop: gl.t
 
 @gluon.jit
 def _fill(
-    ring: Ring, item: gl.tensor, cache: gl.tensor, PLACE: gl.constexpr, beside: gl.tuple, pages: gl.tensor, n: Numbers,
-    tile: Tile, kv_tile: gl.tensor, landed: gl.tuple, cleaned: gl.tensor, C: gl.constexpr,
+    t: Pointers, n: Numbers, ring: Ring, item: gl.tensor, cache: gl.tensor, channel: gl.tensor, beside: gl.tuple,
+    boxes: gl.tensor, tile: Tile, kv_tile: gl.tensor, landed: gl.shared_memory_descriptor, cleaned: gl.tensor,
+    C: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Fills the ring's slot with the KV tile's PLACE-th run of channels. Returns the new count of `cleaned` ones."""
+    """Fills the ring's slot with the KV tile's channels from `channel`. Returns the new count of `cleaned` ones."""
     slot = wait_empty(ring, item)
-    target, arrived = ring.data.index(slot), ring.full.index(slot)
+    arrived = ring.full.index(slot)
     if landed is not None:
-        head = clamp(oldest_key(n, tile.kv_len - tile.q_len, tile.kv_len, C) - kv_tile * C.keys, gl.to_tensor(C.keys))
-        tail = clamp(tile.kv_len - kv_tile * C.keys, gl.to_tensor(C.keys))
+        oldest, stop = _owned_keys(t, n, tile, C)
+        head = clamp(oldest - kv_tile * C.keys, gl.to_tensor(C.keys))
+        tail = clamp(stop - kv_tile * C.keys, gl.to_tensor(C.keys))
         dirty = (head | tail) & (C.box - 1) != 0
         if dirty:
-            arrived = landed[PLACE].index(0)
+            arrived = landed.index(0)
 
-    CHANNELS: gl.constexpr = target.shape[1] + (0 if beside is None else beside[1].shape[2])
-    mbarrier.expect(arrived, C.keys * CHANNELS * target.dtype.primitive_bitwidth // 8)
+    WIDTH: gl.constexpr = ring.data.shape[2]
+    CHANNELS: gl.constexpr = blocks(ring) * WIDTH + (0 if beside is None else beside[1].shape[2])
+    mbarrier.expect(arrived, C.keys * CHANNELS * ring.data.dtype.primitive_bitwidth // 8)
     for i in range(rolled(C.keys // C.box)):
-        page = gl.sum(gl.where(gl.arange(0, 32, WARP) == i, pages, 0), 0)
-        corner = page, ((kv_tile * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32), tile.kv_head
-        _copy_box(cache, corner, PLACE * target.shape[1], arrived, target, i, C)
+        corner: gl.tuple = (gl.sum(gl.where(gl.arange(0, 32, WARP) == i, boxes, 0), 0),)
+        if t.key is None:
+            corner += (((kv_tile * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32),)
+        corner += (tile.kv_head,)
+        for b in gl.static_range(blocks(ring)):
+            _copy_box(cache, corner, channel + b * WIDTH, arrived, block_of(ring, slot, b), i, C)
         if beside is not None:
             _copy_box(beside[0], corner, 0, arrived, beside[1].index(slot), i, C)
 
@@ -85,8 +136,8 @@ def _fill(
         if dirty:
             mbarrier.wait(arrived, cleaned & 1)
             if C.windowed:
-                _zero_rows(target, head & -C.box, head, C)
-            _zero_rows(target, tail, (tail + C.box - 1) & -C.box, C)
+                _zero_rows(ring.data.index(slot), head & -C.box, head, C)
+            _zero_rows(ring.data.index(slot), tail, (tail + C.box - 1) & -C.box, C)
             publish()
             signal(ring.full, slot)
             cleaned += 1
@@ -94,70 +145,113 @@ def _fill(
 
 
 @gluon.jit
-def stream_pages(
-    table: gl.tensor, strides: gl.tuple, n: Numbers, tiles: Tiles, cache: gl.tensor, rings: gl.tuple,
-    landed: gl.tuple, beside: gl.tuple, LEADS: gl.constexpr, C: gl.constexpr,
+def stream_boxes(
+    t: Pointers, s: Strides, n: Numbers, tiles: Tiles, cache: gl.tensor, rings: gl.tuple, landed: gl.tuple,
+    beside: gl.tuple, VALUES: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A role of one warp, whose `rings` divide the cache's channels. The one that LEADS asks for the next tile.
+    """A role of one warp, whose `rings` divide the channels. The one that loads the keys asks for the next tile.
 
-    Values need `landed`: for each ring, barriers on which the loader waits for a KV tile that it must clean.
+    What is used as V needs `landed`: for each ring, barriers on which the loader waits for a KV tile that it must clean.
     `beside` is None, or a second (cache, buffers) that fills with the first ring.
     """
     tile, index, item, cleaned = take_tile(tiles, 0), 0, 0, gl.to_tensor(0)
     while tile.steps > 0:
-        upcoming = _find_pages(table, strides, n, tile, tile.last_kv_tile, C)
+        upcoming = _find_boxes(t, s, n, tile, tile.last_kv_tile, VALUES, C)
         for step in range(tile.steps):
-            if LEADS:
+            if not VALUES:
                 ask_for_next(tiles, tile, step)
             kv_tile, before = tile.last_kv_tile - step, cleaned
-            pages, upcoming = upcoming, _find_pages(table, strides, n, tile, kv_tile - 1, C)
+            boxes, upcoming = upcoming, _find_boxes(t, s, n, tile, kv_tile - 1, VALUES, C)
             for i in gl.static_range(len(rings)):
                 # One such wide tile in flight an SM saturates memory. With more, some SMs run ahead and others lag.
                 if len(rings) > 1:
                     wait_full(rings[i], item - 1, step > 0)
                 cleaned = _fill(
-                    rings[i], item, cache, i, None if i else beside, pages, n, tile, kv_tile, landed, before, C
-                )
+                    t, n, rings[i], item, cache, _first_channel(tile, VALUES, C) + i * rings[i].data.shape[2],
+                    None if i else beside, boxes, tile, kv_tile, None if landed is None else landed[i], before, C,
+                )  # fmt: skip
             item += 1
         index += 1
         tile = take_tile(tiles, index)
 
 
 @gluon.jit
-def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.constexpr) -> None:
-    """A role of one warp. It gathers with cp.async, so that any group size packs densely."""
+def _gather(
+    cache: gl.tensor, strides: gl.tuple, last_block: gl.tensor, SIZE: gl.constexpr, channel: gl.tensor,
+    pages: gl.shared_memory_descriptor, ring: Ring, slot: gl.tensor, tile: Tile, kv_tile: gl.tensor, C: gl.constexpr,
+) -> None:  # fmt: skip
+    """A row whose page is not in the cache becomes zeros."""
     WIDTH: gl.constexpr = row_width(ring.data.dtype)
-    layout: gl.constexpr = gl.BlockedLayout([1, WIDTH // 8], [8, 4], [1, 1], [1, 0])
-    rows = gl.arange(0, 8, gl.SliceLayout(1, layout))
-    channels = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
-    tile, index = take_tile(tiles, 0), 0
+    layout: gl.constexpr = gl.BlockedLayout([_GATHERED_ROWS // 4, WIDTH // 8], [4, 8], [1, 1], [1, 0])
+    rows = gl.arange(0, _GATHERED_ROWS, gl.SliceLayout(1, layout))
+    channels = channel + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+    runs = reinterpret(pages, gl.uint32, [C.keys // _GATHERED_ROWS, _GATHERED_ROWS], PLAIN)
+    for i in range(rolled(C.keys // _GATHERED_ROWS)):
+        ids = runs.index(i).load(gl.SliceLayout(1, layout))
+        keys = (kv_tile * C.keys + i * _GATHERED_ROWS + rows).to(gl.uint32)
+        pointers = at3(cache, strides, ids, keys % C.page, tile.kv_head)[:, None] + channels
+        owned = (ids <= last_block.to(gl.uint32))[:, None]
+        for j in gl.static_range(blocks(ring) * ring.data.shape[2] // WIDTH):
+            wanted = owned if SIZE % (blocks(ring) * ring.data.shape[2]) == 0 else owned & (channels < SIZE - j * WIDTH)
+            gather_load(column_runs(ring, slot, j, _GATHERED_ROWS, i), pointers + j * WIDTH, wanted)
+
+
+@gluon.jit
+def stream_rows(
+    t: Pointers, s: Strides, n: Numbers, tiles: Tiles, pages: gl.shared_memory_descriptor, ring: Ring,
+    VALUES: gl.constexpr, C: gl.constexpr,
+) -> None:  # fmt: skip
+    """`stream_boxes` for boxes of one row. Their ids pass through `pages`, to reach the lanes that copy each row."""
+    tile, index, item = take_tile(tiles, 0), 0, 0
     while tile.steps > 0:
-        for consumer in range(rolled(C.consumers)):
-            slot = wait_empty(ring, index * C.consumers + consumer)
-            q = ring.data.index(slot)
-            octets = reinterpret(q, q.dtype, [C.d // WIDTH * 8, 8, WIDTH], swizzled(q.dtype))
-            for i in range(rolled(ROWS // 8)):
-                pointers, exists = row_pointers(t.query, s.query, tile, consumer * ROWS + i * 8 + rows, C)
-                for j in gl.static_range(C.d // WIDTH):
-                    gather_load(octets.index(j * 8 + i), pointers + j * WIDTH + channels, exists)
+        upcoming = _find_boxes(t, s, n, tile, tile.last_kv_tile, VALUES, C)
+        for step in range(tile.steps):
+            if not VALUES:
+                ask_for_next(tiles, tile, step)
+            kv_tile, channel = tile.last_kv_tile - step, _first_channel(tile, VALUES, C)
+            pages.store(upcoming)
+            upcoming = _find_boxes(t, s, n, tile, kv_tile - 1, VALUES, C)
+            slot = wait_empty(ring, item)
+            if VALUES:
+                _gather(t.value_cache, s.value_cache, n.last_value_block, C.dv, channel, pages, ring, slot, tile, kv_tile, C)
+            else:
+                _gather(t.key_cache, s.key_cache, n.last_key_block, C.d, channel, pages, ring, slot, tile, kv_tile, C)
             async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
+            item += 1
         index += 1
         tile = take_tile(tiles, index)
 
 
 @gluon.jit
-def load_mla_queries(
-    t: Pointers, s: Strides, tile: Tile, right: gl.shared_memory_descriptor, rope: gl.shared_memory_descriptor,
-    C: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    """Fills `right` and `rope`, and returns the left half as a wgmma operand."""
-    HALF: gl.constexpr = right.shape[1]
-    copying: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    gather_load(right, *tile_pointers(t.query + HALF, s.query, tile, 0, HALF, copying, C))
-    gather_load(rope, *tile_pointers(t.q_rope, s.q_rope, tile, 0, rope.shape[1], copying, C))
-    async_copy.commit_group()
-    operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.keys), 2)
-    left = gl.load(*tile_pointers(t.query, s.query, tile, 0, HALF, operand, C), 0.0)
-    async_copy.wait_group(0)
-    publish()
-    return left
+def _widened(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """PTX: a float8 value is the upper half of its float32, which spares the slow unit that rounds."""
+    x = x.to(gl.float16)
+    if dtype == gl.bfloat16:
+        x = gl.inline_asm_elementwise(
+            "{ .reg .b16 a, b; .reg .b32 c, d; mov.b32 {a, b}, $1; cvt.f32.f16 c, a; cvt.f32.f16 d, b;"
+            "prmt.b32 $0, c, d, 0x7632; }", "=r,r", [x], gl.bfloat16, True, 2,
+        )  # fmt: skip
+    return x
+
+
+@gluon.jit
+def widen(tiles: Tiles, narrow: Ring, wide: Ring, C: gl.constexpr) -> None:
+    """A role of two warps. It turns float8 tiles into the queries' dtype, which holds each value exactly."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [2, 1], [0, 1])
+    steps, index, item = take_tile(tiles, 0).steps, 0, 0
+    while steps > 0:
+        for _ in range(steps):
+            source, target = wait_full(narrow, item), wait_empty(wide, item)
+            for i in range(rolled(C.keys // _WIDENED_ROWS)):
+                halves: gl.tuple = ()
+                for j in gl.static_range(blocks(wide) * wide.data.shape[2] // 64):
+                    run = column_runs(narrow, source, j // 2, _WIDENED_ROWS, i)
+                    halves += (run.slice(j % 2 * 64, 64, dim=1).load(layout),)
+                for j in gl.static_range(len(halves)):
+                    column_runs(wide, target, j, _WIDENED_ROWS, i).store(_widened(halves[j], wide.data.dtype))
+            publish()
+            signal(wide.full, target)
+            signal(narrow.empty, source)
+            item += 1
+        index += 1
+        steps = take_tile(tiles, index).steps

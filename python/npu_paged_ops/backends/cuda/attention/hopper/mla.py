@@ -1,7 +1,7 @@
 """Paged MLA, for a latent of 512 and a rope part of 64. One persistent program an SM takes tiles of 64 rows:
 
     schedule      1 warp        claims the next tile
-    stream_pages  1 warp        streams KV tiles of 64 tokens by TMA
+    stream_boxes  1 warp        streams KV tiles of 64 tokens by TMA
     _score        4 warps       Q K^T and the softmax
     _accumulate   4 warps each  P V for the left or the right half of the latent's channels
 
@@ -20,7 +20,8 @@ from ...common import Pointers, Strides, begin
 from ...runtime.gluon import barrier
 from ..problem import Numbers
 from . import softmax
-from .loaders import load_mla_queries, stream_pages
+from .loaders import stream_boxes
+from .queries import load_mla_queries
 from .results import finish_rows, write_output, write_piece
 from .rings import (
     PLAIN,
@@ -39,6 +40,7 @@ from .rings import (
     wait_full,
 )
 from .scheduler import schedule
+from .scores import adjust, clear_steps, factors
 from .softmax import mma_layout
 from .tiles import ROWS, Tiles, hold_tile, let_go, new_tiles, reread_tile
 
@@ -72,8 +74,9 @@ def _score(
     tile, index, item = hold_tile(rings.tiles, 0), 0, 0
     while tile.steps > 0:
         q_left = load_mla_queries(t, s, tile, q_right.index(0), q_rope.index(0), C)
-        sums = softmax.no_sums(zeros, n, C)
-        masked_steps, item = softmax.clear_steps(n, tile, 0, C)[0], uniform(item)
+        f = factors(t, s, n, tile, 0, C)
+        sums = softmax.no_sums(zeros, f.score, C)
+        masked_steps, item = clear_steps(t, n, tile, 0, C)[0], uniform(item)
         slot = item * 0
 
         for step in range(tile.steps):
@@ -88,16 +91,17 @@ def _score(
             scores = _add_scores(scores, q_rope.index(zero), rings.ropes.index(slot), True)
             scores = hopper.warpgroup_mma_wait(0, [scores])
             if step < masked_steps:
-                scores = softmax.mask(scores, n, reread_tile(rings.tiles, index), 0, tile.last_kv_tile - step, C)
-            scores, sums, decay, _ = softmax.follow(scores, sums, n, C)
-            p, sums = softmax.weigh(scores, sums, 0, C.keys, n, C)
+                kv_tile = tile.last_kv_tile - step
+                scores = adjust(t, s, n, scores, f, reread_tile(rings.tiles, index), 0, kv_tile, True, C)
+            scores, sums, decay, _ = softmax.follow(scores, sums, f.score, C)
+            p, sums = softmax.weigh(scores, sums, 0, C.keys, f.score, C)
             barrier()  # every warp is done with the rope part
             rings.ropes.index(slot).store(p.to(q_rope.dtype))
             rings.decays.index(slot).store(decay)
             publish()
             item += 1
 
-        ended = softmax.end(sums.peak, sums.total, n, C)
+        ended = softmax.end(sums.peak, sums.total, f.score, C)
         rings.norms.index(slot).store(finish_rows(t, s, n, reread_tile(rings.tiles, index), 0, ended, C))
         let_go(rings.tiles, index)
         signal(rings.right_ready, slot)
@@ -179,6 +183,6 @@ def mla(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, latents: gl.tensor
         (_score, (t, s, n, rings, q_right, q_rope, C)),
         (_accumulate, (t, s, rings, 0, C)),
         (_accumulate, (t, s, rings, 1, C)),
-        (stream_pages, (t.block_table, s.block_table, n, rings.tiles, latents, halves, landed, beside, True, C)),
-        (schedule, (t, n, rings.tiles, C)),
+        (stream_boxes, (t, s, n, rings.tiles, latents, halves, landed, beside, False, C)),
+        (schedule, (t, s, n, rings.tiles, C)),
     ], [4, 4, 1, 1], [160, 160, 24, 24])  # fmt: skip

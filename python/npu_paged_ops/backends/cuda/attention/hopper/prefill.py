@@ -1,8 +1,9 @@
-"""Paged prefill. One persistent program an SM runs these roles, joined by rings:
+"""Prefill. One persistent program an SM runs these roles, joined by rings:
 
     schedule        1 warp        claims the next tile
     stream_queries  1 warp        loads Q
-    stream_pages    1 warp each   loads K or V
+    _load           1 warp each   loads K or V
+    widen           2 warps each  converts K or V, if the cache is float8
     _attend         4 warps each  two or three consumers of 64 rows, which take turns on the tensor cores (ping-pong)
 
 A consumer's step issues this KV tile's Q K^T and the previous KV tile's P V, then runs the softmax while they and the
@@ -18,10 +19,12 @@ from triton.experimental.gluon.language.nvidia import hopper
 from ...common import Pointers, Strides, begin
 from ..problem import Numbers
 from . import operand, softmax
-from .loaders import stream_pages, stream_queries
+from .loaders import stream_boxes, stream_rows, widen
+from .queries import stream_queries
 from .results import finish_rows, write_output, write_piece
-from .rings import Ring, declare_vote, new_barriers, new_buffers, new_ring, release, signal, slot_of, wait_full
+from .rings import PLAIN, Ring, block_of, blocks, declare_vote, new_barriers, new_tile_ring, release, signal, slot_of, wait_full
 from .scheduler import schedule
+from .scores import Factors, adjust, clear_steps, factors
 from .softmax import Sums, mma_layout
 from .tiles import ROWS, Tile, Tiles, hold_tile, new_tiles, reread_tile
 
@@ -48,6 +51,24 @@ def _pass_turn(CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
     gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [_TURN_BARRIER + successor], gl.int32, False, 1)
 
 
+@gluon.constexpr_function
+def _products_width(channels: int, width: int) -> int:
+    """Of a block whose first `channels` are not padding."""
+    return min(max(1 << (channels - 1).bit_length(), 16), width)
+
+
+@gluon.jit
+def _start_scores(rings: _Rings, q_slot: gl.tensor, k_slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
+    for b in gl.static_range(blocks(rings.k)):
+        q, k = block_of(rings.q, q_slot, b), block_of(rings.k, k_slot, b)
+        if _products_width(C.d - b * k.shape[1], k.shape[1]) < k.shape[1]:
+            q = q.slice(0, _products_width(C.d - b * k.shape[1], k.shape[1]), dim=1)
+            k = k.slice(0, q.shape[1], dim=1)
+        scores = hopper.warpgroup_mma(q, k.permute([1, 0]), scores, use_acc=b > 0, is_async=True)
+    return scores
+
+
 @gluon.jit
 def _multiply(
     rings: _Rings, q_slot: gl.tensor, p: gl.tensor, acc: gl.tensor, keep_acc: gl.tensor, item: gl.tensor,
@@ -55,12 +76,14 @@ def _multiply(
 ) -> gl.tuple:  # fmt: skip
     """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
     # Not visibly constant: hoisted from the loops, the 16 descriptors of a wide head's queries would spill.
-    q = rings.q.data.index(q_slot + (item >> 31 if C.d > 128 else 0))
-    p = operand.as_operand(p, q.dtype, acc)
+    q_slot += item >> 31 if C.d > 128 else 0
+    p = operand.as_operand(p, rings.q.data.dtype, acc)
     k_slot = wait_full(rings.k, item, has_k)
+    if C.box == 1 and not C.narrow_stages:  # wgmma sees what cp.async wrote only after a fence
+        wait_full(rings.v, item - 1, has_v)
+        hopper.fence_async_shared()
     _await_turn(CONSUMER)
-    scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
-    scores = hopper.warpgroup_mma(q, rings.k.data.index(k_slot).permute([1, 0]), scores, use_acc=False, is_async=True)
+    scores = _start_scores(rings, q_slot, k_slot, C)
     v_slot = wait_full(rings.v, item - 1, has_v)
     pending = hopper.warpgroup_mma(p, rings.v.data.index(v_slot), acc, use_acc=keep_acc, is_async=True)
     _pass_turn(CONSUMER, C)
@@ -71,35 +94,33 @@ def _multiply(
 
 @gluon.jit
 def _weigh(
-    n: Numbers, rings: _Rings, scores: gl.tensor, sums: Sums, pending: gl.tensor, v_slot: gl.tensor, item: gl.tensor,
+    f: Factors, rings: _Rings, scores: gl.tensor, sums: Sums, pending: gl.tensor, v_slot: gl.tensor, item: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """The second half of a step. Returns the packed weights, the accumulator after P V, and the sums."""
-    weights, sums = softmax.weigh(scores, sums, 0, C.early_keys, n, C)
+    weights, sums = softmax.weigh(scores, sums, 0, C.early_keys, f.score, C)
     if C.early_keys > 0:
         softmax.keep_before_wait(sums.total)
     acc = hopper.warpgroup_mma_wait(0, [pending])
     release(rings.v, v_slot, True)
     operand.keep_order(item)
-    weights, sums = softmax.weigh(weights, sums, C.early_keys, C.keys, n, C)
+    weights, sums = softmax.weigh(weights, sums, C.early_keys, C.keys, f.score, C)
     return operand.pack(weights, rings.q.data.dtype, acc), acc, sums
 
 
 @gluon.jit
 def _steps(
-    n: Numbers, rings: _Rings, tile: Tile, q_slot: gl.tensor, state: gl.tuple, item: gl.tensor,
-    start: gl.tensor, stop: gl.tensor, MASKED: gl.constexpr, CONSUMER: gl.constexpr, C: gl.constexpr,
+    t: Pointers, s: Strides, n: Numbers, f: Factors, rings: _Rings, tile: Tile, q_slot: gl.tensor, state: gl.tuple,
+    item: gl.tensor, start: gl.tensor, stop: gl.tensor, MASKED: gl.constexpr, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     p, acc, sums = state
     if not MASKED:
         p = operand.before_loop(p, item)
     for step in range(start, stop):
         scores, pending, v_slot = _multiply(rings, q_slot, p, acc, step > 1, item + step, True, True, CONSUMER, C)
-        scores = softmax.cap(scores, n, C)
-        if MASKED:
-            scores = softmax.mask(scores, n, tile, CONSUMER * ROWS, tile.last_kv_tile - step, C)
-        scores, sums, decay, moved = softmax.follow(scores, sums, n, C)
-        p, acc, sums = _weigh(n, rings, scores, sums, pending, v_slot, item, C)
+        scores = adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, tile.last_kv_tile - step, MASKED, C)
+        scores, sums, decay, moved = softmax.follow(scores, sums, f.score, C)
+        p, acc, sums = _weigh(f, rings, scores, sums, pending, v_slot, item, C)
         if moved:
             acc *= softmax.per_row(decay, acc)
     return p, acc, sums
@@ -107,8 +128,8 @@ def _steps(
 
 @gluon.jit
 def _optimistic_steps(
-    n: Numbers, rings: _Rings, q_slot: gl.tensor, state: gl.tuple, careful: gl.tensor, item: gl.tensor,
-    start: gl.tensor, stop: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
+    t: Pointers, s: Strides, n: Numbers, f: Factors, rings: _Rings, tile: Tile, q_slot: gl.tensor, state: gl.tuple,
+    careful: gl.tensor, item: gl.tensor, start: gl.tensor, stop: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """`_steps` without a mask, which look for a new maximum only once the warp is `careful`.
 
@@ -116,26 +137,28 @@ def _optimistic_steps(
     careful for the rest of the launch, so no data costs more than one such KV tile and the search in the others.
     """
     p, acc, sums = state
-    careful |= softmax.is_shifted(sums, n, C) & (start < stop)
+    careful |= softmax.is_shifted(sums, f.score) & (start < stop)
     p, step = operand.before_loop(p, item), start
     while step < stop:
         scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
         total_before, decay, goes_on, rescale = sums.total, sums.offset, gl.to_tensor(True), careful
         while goes_on:  # a loop of its own, so that the rare work costs it no branch
             scores, pending, v_slot = _multiply(rings, q_slot, p, acc, step > 1, item + step, True, True, CONSUMER, C)
-            scores, moved = softmax.cap(scores, n, C), gl.to_tensor(False)
+            scores = adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, tile.last_kv_tile - step, False, C)
+            moved = gl.to_tensor(False)
             if careful:
-                scores, sums, decay, moved = softmax.follow(scores, sums, n, C)
+                scores, sums, decay, moved = softmax.follow(scores, sums, f.score, C)
             total_before = sums.total
-            p, acc, sums = _weigh(n, rings, scores, sums, pending, v_slot, item, C)
+            p, acc, sums = _weigh(f, rings, scores, sums, pending, v_slot, item, C)
             step += 1
             rescale = moved | softmax.overflowed(sums)
             goes_on = (step < stop) & ~rescale
         if rescale:
             if ~careful:
-                scores, sums, decay, moved = softmax.follow(scores, Sums(sums.peak, sums.offset, total_before), n, C)
+                sums = Sums(sums.peak, sums.offset, total_before)
+                scores, sums, decay, moved = softmax.follow(scores, sums, f.score, C)
                 careful = gl.to_tensor(True)
-                weights, sums = softmax.weigh(scores, sums, 0, C.keys, n, C)
+                weights, sums = softmax.weigh(scores, sums, 0, C.keys, f.score, C)
                 p = operand.pack(weights, rings.q.data.dtype, acc)
             acc *= softmax.per_row(decay, acc)
     return (p, acc, sums), careful
@@ -155,20 +178,23 @@ def _write(
     C: gl.constexpr,
 ) -> None:  # fmt: skip
     factor = softmax.per_row(finish_rows(t, s, n, tile, CONSUMER * ROWS, ended, C), acc)
+    channel = tile.channel // C.value_width * C.value_width if C.passes > 1 else 0  # which shows that it is aligned
     if tile.splits > 1:
-        write_piece(t, tile, CONSUMER * ROWS, 0, acc * factor, C)
+        write_piece(t, tile, CONSUMER * ROWS, channel, acc * factor, C)
     else:
-        result = gl.convert_layout((acc * factor).to(t.out.dtype.element_ty), _output_layout(C.dv))
-        write_output(t, s, tile, CONSUMER * ROWS, 0, result, C)
+        result = gl.convert_layout((acc * factor).to(t.out.dtype.element_ty), _output_layout(C.value_width))
+        write_output(t, s, tile, CONSUMER * ROWS, channel, result, C)
 
 
 @gluon.jit
 def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
+    EARLY_KEYS: gl.constexpr = C.early_keys if C.invariant else C.keys // 2  # invariance needs one order of adding
     # Start as if after a tile of one step, so that filling the pipeline needs no code of its own.
     nothing = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
-    acc = gl.zeros([ROWS, C.dv], gl.float32, mma_layout(C.dv))
+    acc = gl.zeros([ROWS, C.value_width], gl.float32, mma_layout(C.product_width))
     p = operand.between_tiles(operand.pack(nothing, rings.q.data.dtype, acc))
-    peak, _, total = softmax.no_sums(nothing, n, C)
+    factor = n.score_factor
+    peak, _, total = softmax.no_sums(nothing, factor, C)
     index, item, steps_before, careful = 0, 0, 1, gl.to_tensor(False)
     if CONSUMER == C.consumers - 1:
         _pass_turn(CONSUMER, C)
@@ -176,71 +202,104 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
     while steps_before > 0:
         tile = hold_tile(rings.tiles, index)
         has_k, has_v = tile.steps > 0, index > 0
+        f = factors(t, s, n, tile, CONSUMER * ROWS, C)
         q_slot = wait_full(rings.q, index * C.consumers + CONSUMER, has_k)
         hopper.fence_async_shared()
 
         # This tile's first scores go with the previous tile's last P V.
         scores, pending, v_slot = _multiply(rings, q_slot, p, acc, steps_before > 1, item, has_k, has_v, CONSUMER, C)
-        scores = softmax.mask(softmax.cap(scores, n, C), n, tile, CONSUMER * ROWS, tile.last_kv_tile, C)
-        scores, sums = softmax.begin(scores, n, C)
-        weights, sums = softmax.weigh(scores, sums, 0, C.keys // 2, n, C)
+        scores = adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, tile.last_kv_tile, True, C)
+        scores, sums = softmax.begin(scores, f.score, C)
+        weights, sums = softmax.weigh(scores, sums, 0, EARLY_KEYS, f.score, C)
         if C.early_keys > 0:
             softmax.keep_before_wait(sums.total)
-        weights, sums = softmax.weigh(weights, sums, C.keys // 2, C.keys, n, C)
+        weights, sums = softmax.weigh(weights, sums, EARLY_KEYS, C.keys, f.score, C)
         acc = hopper.warpgroup_mma_wait(0, [pending])
         release(rings.v, v_slot, has_v)
         p = operand.between_tiles(operand.pack(weights, rings.q.data.dtype, acc))
         if has_v:
-            ended = softmax.end(peak, total, n, C)
+            ended = softmax.end(peak, total, f.score if t.k_scale is None else factor, C)
             _write(t, s, n, reread_tile(rings.tiles, index - 1), acc, ended, CONSUMER, C)
 
-        start, stop = softmax.clear_steps(n, tile, CONSUMER * ROWS, C)
+        start, stop = clear_steps(t, n, tile, CONSUMER * ROWS, C)
         start = gl.maximum(gl.minimum(start, tile.steps), 1)
         stop = gl.maximum(stop, start)
         state = operand.within_tile(p, rings.q.data.dtype, acc), acc, sums
-        state = _steps(n, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
+        state = _steps(t, s, n, f, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
         if C.optimistic:
-            state, careful = _optimistic_steps(n, rings, q_slot, state, careful, item, start, stop, CONSUMER, C)
+            state, careful = _optimistic_steps(t, s, n, f, rings, tile, q_slot, state, careful, item, start, stop, CONSUMER, C)
         else:
-            state = _steps(n, rings, tile, q_slot, state, item, start, stop, False, CONSUMER, C)
+            state = _steps(t, s, n, f, rings, tile, q_slot, state, item, start, stop, False, CONSUMER, C)
         if C.windowed:
-            state = _steps(n, rings, tile, q_slot, state, item, stop, tile.steps, True, CONSUMER, C)
+            state = _steps(t, s, n, f, rings, tile, q_slot, state, item, stop, tile.steps, True, CONSUMER, C)
         p, acc, peak, total = operand.between_tiles(state[0]), state[1], state[2].peak, state[2].total
         release(rings.q, q_slot, True)
         signal(rings.tiles.ring.empty, slot_of(rings.tiles.ring.empty, index - 1), has_v)  # the warps just met
-        index, item, steps_before = index + 1, item + tile.steps, tile.steps
+        index, item, steps_before, factor = index + 1, item + tile.steps, tile.steps, f.score
+
+
+@gluon.jit
+def _load(
+    t: Pointers, s: Strides, n: Numbers, tiles: Tiles, cache: gl.tensor, ring: Ring, own: gl.shared_memory_descriptor,
+    VALUES: gl.constexpr, C: gl.constexpr,
+) -> None:  # fmt: skip
+    if C.box == 1:
+        stream_rows(t, s, n, tiles, own, ring, VALUES, C)
+    else:
+        stream_boxes(t, s, n, tiles, cache, (ring,), (own,) if VALUES else None, None, VALUES, C)
 
 
 @gluon.jit
 def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, values: gl.tensor) -> None:
     declare_vote()
-    Q_SLOTS: gl.constexpr = C.query_stages * C.consumers
-    q = new_ring(new_buffers(t.query.dtype.element_ty, [Q_SLOTS, ROWS, C.d]), Q_SLOTS, 32, 1)
-    k = new_ring(new_buffers(keys.dtype, [C.stages, C.keys, C.d]), C.stages, 1, C.consumers)
-    v = new_ring(new_buffers(values.dtype, [C.stages, C.keys, C.dv]), C.stages, 1, C.consumers)
-    rings, landed = _Rings(new_tiles(C.consumers + 3), q, k, v), new_barriers(C.stages, 1)
-    v_table = t.block_table if t.value_block_table is None else t.value_block_table
-    v_strides = s.block_table if t.value_block_table is None else s.value_block_table
+    dtype: gl.constexpr = t.query.dtype.element_ty
+    LOADERS: gl.constexpr = 32 if C.box == 1 else 1  # threads that say when their copies have landed
+    WIDENERS: gl.constexpr = 2 if C.narrow_stages else 0
+    q = new_tile_ring(dtype, C.query_stages * C.consumers, ROWS, C.d, 32, 1)
+    k = new_tile_ring(dtype, C.stages, C.keys, C.d, 1 if WIDENERS else LOADERS, C.consumers)
+    v = new_tile_ring(dtype, C.stages, C.keys, C.value_width, 1 if WIDENERS else LOADERS, C.consumers)
+    if WIDENERS:
+        loaded_k = new_tile_ring(gl.float8e4nv, C.narrow_stages, C.keys, C.d, LOADERS, 1)
+        loaded_v = new_tile_ring(gl.float8e4nv, C.narrow_stages, C.keys, C.value_width, LOADERS, 1)
+    tiles = new_tiles(C.consumers + WIDENERS + 3)
+    if C.box == 1:
+        k_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)
+        v_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)
+    else:
+        v_own = new_barriers(C.stages, 1)
+        k_own = v_own  # K needs none
+    rings = _Rings(tiles, q, k, v)
     hopper.fence_async_shared()
     begin(C)
 
     # The first role gets the registers that the others leave: as many as the other consumers.
-    if C.consumers == 2:
+    if WIDENERS:
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),
             (_attend, (t, s, n, rings, 1, C)),
-            (stream_pages, (t.block_table, s.block_table, n, rings.tiles, keys, (k,), None, None, True, C)),
-            (stream_pages, (v_table, v_strides, n, rings.tiles, values, (v,), (landed,), None, False, C)),
-            (stream_queries, (t, s, rings.tiles, q, C)),
-            (schedule, (t, n, rings.tiles, C)),
+            (widen, (tiles, loaded_k, k, C)),
+            (widen, (tiles, loaded_v, v, C)),
+            (_load, (t, s, n, tiles, keys, loaded_k, k_own, False, C)),
+            (_load, (t, s, n, tiles, values, loaded_v, v_own, True, C)),
+            (stream_queries, (t, s, tiles, q, C)),
+            (schedule, (t, s, n, tiles, C)),
+        ], [4, 2, 2, 1, 1, 1, 1], [216, 48, 48, 32, 32, 32, 32])  # fmt: skip
+    elif C.consumers == 2:
+        gl.warp_specialize([
+            (_attend, (t, s, n, rings, 0, C)),
+            (_attend, (t, s, n, rings, 1, C)),
+            (_load, (t, s, n, tiles, keys, k, k_own, False, C)),
+            (_load, (t, s, n, tiles, values, v, v_own, True, C)),
+            (stream_queries, (t, s, tiles, q, C)),
+            (schedule, (t, s, n, tiles, C)),
         ], [4, 1, 1, 1, 1], [232, 40, 40, 40, 40])  # fmt: skip
     else:
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),
             (_attend, (t, s, n, rings, 1, C)),
             (_attend, (t, s, n, rings, 2, C)),
-            (stream_pages, (t.block_table, s.block_table, n, rings.tiles, keys, (k,), None, None, True, C)),
-            (stream_pages, (v_table, v_strides, n, rings.tiles, values, (v,), (landed,), None, False, C)),
-            (stream_queries, (t, s, rings.tiles, q, C)),
-            (schedule, (t, n, rings.tiles, C)),
+            (_load, (t, s, n, tiles, keys, k, k_own, False, C)),
+            (_load, (t, s, n, tiles, values, v, v_own, True, C)),
+            (stream_queries, (t, s, tiles, q, C)),
+            (schedule, (t, s, n, tiles, C)),
         ], [4, 4, 1, 1, 1, 1], [160, 160, 32, 32, 32, 32])  # fmt: skip

@@ -15,6 +15,14 @@ def _pieces(tile: Tile, token: gl.tensor, head: gl.tensor, C: gl.constexpr) -> g
 
 
 @gluon.jit
+def _within_head(exists: gl.tensor, channel: gl.tensor, x: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Which elements of x, whose channels begin at `channel`, are not padding."""
+    if C.dv % x.shape[1] != 0:
+        exists &= channel + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :] < C.dv
+    return exists
+
+
+@gluon.jit
 def finish_rows(
     t: Pointers, s: Strides, n: Numbers, tile: Tile, first_row: gl.constexpr, ended: gl.tuple, C: gl.constexpr
 ) -> gl.tensor:
@@ -35,19 +43,20 @@ def finish_rows(
 
 @gluon.jit
 def write_piece(
-    t: Pointers, tile: Tile, first_row: gl.constexpr, CHANNEL: gl.constexpr, acc: gl.tensor, C: gl.constexpr
+    t: Pointers, tile: Tile, first_row: gl.constexpr, channel: gl.tensor, acc: gl.tensor, C: gl.constexpr
 ) -> None:
     layout: gl.constexpr = acc.type.layout
     token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
-    channels = CHANNEL + gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))
-    gl.store((t.scratch + _pieces(tile, token, head, C) * C.dv)[:, None] + channels[None, :], acc, exists[:, None])
+    channels = channel + gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
+    pointers = (t.scratch + _pieces(tile, token, head, C) * C.dv)[:, None] + channels
+    gl.store(pointers, acc, _within_head(exists[:, None], channel, acc, C))
 
 
 @gluon.jit
 def write_output(
-    t: Pointers, s: Strides, tile: Tile, first_row: gl.constexpr, CHANNEL: gl.constexpr, result: gl.tensor,
+    t: Pointers, s: Strides, tile: Tile, first_row: gl.constexpr, channel: gl.tensor, result: gl.tensor,
     C: gl.constexpr,
 ) -> None:  # fmt: skip
     layout: gl.constexpr = result.type.layout
-    pointers, exists = tile_pointers(t.out + CHANNEL, s.out, tile, first_row, result.shape[1], layout, C)
-    gl.store(pointers, result, exists)
+    pointers, exists = tile_pointers(t.out + channel, s.out, tile, first_row, result.shape[1], layout, C)
+    gl.store(pointers, result, _within_head(exists, channel, result, C))

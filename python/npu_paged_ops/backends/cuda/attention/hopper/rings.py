@@ -8,14 +8,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...runtime.driver import SWIZZLE_BYTES
-from ...runtime.gluon import ARRIVAL_MEETS, barrier
+from ...runtime.gluon import ARRIVAL_MEETS, barrier, reinterpret
 
 WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Ring(NamedTuple):
-    data: gl.shared_memory_descriptor
+    data: gl.shared_memory_descriptor  # one buffer a slot, or several `blocks` of channels
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -49,6 +49,42 @@ def new_ring(
     data: gl.shared_memory_descriptor, slots: gl.constexpr, writers: gl.constexpr, readers: gl.constexpr
 ) -> Ring:
     return Ring(data, new_barriers(slots, writers), new_barriers(slots, readers))
+
+
+@gluon.jit
+def new_tile_ring(
+    dtype: gl.constexpr, slots: gl.constexpr, rows: gl.constexpr, channels: gl.constexpr, writers: gl.constexpr,
+    readers: gl.constexpr,
+) -> Ring:  # fmt: skip
+    """A buffer's sides are powers of two, so any other count of channels is cut into blocks."""
+    WHOLE: gl.constexpr = channels & (channels - 1) == 0 and channels > row_width(dtype)
+    WIDTH: gl.constexpr = channels if WHOLE else row_width(dtype)
+    data = new_buffers(dtype, [slots * ((channels + WIDTH - 1) // WIDTH), rows, WIDTH])
+    return new_ring(data, slots, writers, readers)
+
+
+@gluon.constexpr_function
+def blocks(ring: Ring) -> int:
+    data, full, _ = ring  # it arrives without its names
+    return data.shape[0] // full.shape[0]
+
+
+@gluon.jit
+def block_of(ring: Ring, slot: gl.tensor, block: gl.constexpr) -> gl.shared_memory_descriptor:
+    return ring.data.index(slot * blocks(ring) + block)
+
+
+@gluon.jit
+def column_runs(
+    ring: Ring, slot: gl.tensor, COLUMN: gl.constexpr, ROWS: gl.constexpr, i: gl.tensor
+) -> gl.shared_memory_descriptor:
+    """The i-th run of ROWS rows, in a slot's COLUMN-th 128 bytes of channels."""
+    WIDTH: gl.constexpr = row_width(ring.data.dtype)
+    COLUMNS: gl.constexpr = ring.data.shape[2] // WIDTH
+    RUNS: gl.constexpr = ring.data.shape[1] // ROWS
+    block = block_of(ring, slot, COLUMN // COLUMNS)
+    runs = reinterpret(block, block.dtype, [COLUMNS * RUNS, ROWS, WIDTH], swizzled(block.dtype))
+    return runs.index(COLUMN % COLUMNS * RUNS + i)
 
 
 @gluon.jit

@@ -1,0 +1,55 @@
+"""The loaders of queries. They gather with cp.async, so that any group size packs densely."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from ...common import Pointers, Strides
+from ...runtime.gluon import gather_load
+from .rings import Ring, column_runs, publish, rolled, row_width, wait_empty
+from .softmax import mma_layout
+from .tiles import ROWS, Tile, Tiles, row_pointers, take_tile, tile_pointers
+
+
+@gluon.jit
+def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.constexpr) -> None:
+    """A role of one warp. The softmax needs a positive factor, so the sign of `k_scale` goes into the queries."""
+    WIDTH: gl.constexpr = row_width(ring.data.dtype)
+    layout: gl.constexpr = gl.BlockedLayout([1, WIDTH // 8], [8, 4], [1, 1], [1, 0])
+    rows = gl.arange(0, 8, gl.SliceLayout(1, layout))
+    channels = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+    tile, index = take_tile(tiles, 0), 0
+    while tile.steps > 0:
+        for consumer in range(rolled(C.consumers)):
+            slot = wait_empty(ring, index * C.consumers + consumer)
+            for i in range(rolled(ROWS // 8)):
+                pointers, exists = row_pointers(t.query, s.query, tile, consumer * ROWS + i * 8 + rows, C)
+                for j in gl.static_range((C.d + WIDTH - 1) // WIDTH):
+                    target, source = column_runs(ring, slot, j, 8, i), pointers + j * WIDTH + channels
+                    wanted = exists if (j + 1) * WIDTH <= C.d else exists & (channels < C.d - j * WIDTH)
+                    if t.k_scale is not None and tile.factor_bits < 0:
+                        target.store(-gl.load(source, wanted, 0.0))
+                        publish()
+                    else:
+                        gather_load(target, source, wanted)
+            async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
+        index += 1
+        tile = take_tile(tiles, index)
+
+
+@gluon.jit
+def load_mla_queries(
+    t: Pointers, s: Strides, tile: Tile, right: gl.shared_memory_descriptor, rope: gl.shared_memory_descriptor,
+    C: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Fills `right` and `rope`, and returns the left half as a wgmma operand."""
+    HALF: gl.constexpr = right.shape[1]
+    copying: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    gather_load(right, *tile_pointers(t.query + HALF, s.query, tile, 0, HALF, copying, C))
+    gather_load(rope, *tile_pointers(t.q_rope, s.q_rope, tile, 0, rope.shape[1], copying, C))
+    async_copy.commit_group()
+    operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.keys), 2)
+    left = gl.load(*tile_pointers(t.query, s.query, tile, 0, HALF, operand, C), 0.0)
+    async_copy.wait_group(0)
+    publish()
+    return left
