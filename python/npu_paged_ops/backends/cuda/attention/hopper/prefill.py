@@ -76,7 +76,7 @@ def _multiply(
 ) -> gl.tuple:  # fmt: skip
     """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
     # Not visibly constant: hoisted from the loops, the 16 descriptors of a wide head's queries would spill.
-    q_slot += item >> 31 if C.d > 128 else 0
+    q_slot += item >> 31 if C.d > 192 else 0
     p = operand.as_operand(p, rings.q.data.dtype, acc)
     k_slot = wait_full(rings.k, item, has_k)
     if C.box == 1 and not C.narrow_stages:  # wgmma sees what cp.async wrote only after a fence
@@ -182,7 +182,9 @@ def _write(
     if tile.splits > 1:
         write_piece(t, tile, CONSUMER * ROWS, channel, acc * factor, C)
     else:
-        result = gl.convert_layout((acc * factor).to(t.out.dtype.element_ty), _output_layout(C.value_width))
+        result = (acc * factor).to(t.out.dtype.element_ty)
+        if C.wide_stores:
+            result = gl.convert_layout(result, _output_layout(C.value_width))
         write_output(t, s, tile, CONSUMER * ROWS, channel, result, C)
 
 

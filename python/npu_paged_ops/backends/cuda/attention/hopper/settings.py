@@ -43,6 +43,7 @@ class _Constants(_Shape, Constants):
     box: int  # keys in one copy
     value_width: int  # channels of V in an accumulator
     passes: int  # over a tile's keys, each for `value_width` channels
+    wide_stores: bool  # lanes exchange their results, through 2 KB of shared memory a consumer
     product_width: int  # and in one wgmma
 
 
@@ -79,6 +80,7 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         box=box,
         value_width=value_width,
         passes=cdiv(c.dv, value_width),
+        wide_stores=not float8 and c.d <= 448,
         product_width=min(value_width, 128 if float8 else 256),  # ptxas refuses 256 in a program of 16 warps
     )
 
