@@ -36,9 +36,9 @@ def _rows(records: Iterable[Record]) -> dict[str, list[Record]]:
     return _by(lambda r: r["row"], records)
 
 
-def _variants(records: list[Record], suffix: str, plain: list[Record] | None = None) -> list[Record]:
+def _variants(records: list[Record], suffix: str) -> list[Record]:
     """Rows whose name ends in `suffix`, a pattern. Each gets as "plain" the record that it is to be compared with."""
-    known = {(r["row"], r["page"]): r for r in plain or records}
+    known = {(r["row"], r["page"]): r for r in records}
     matches = ((r, re.fullmatch(f"(.+?){suffix}", r["row"])) for r in records)
     return [r | {"plain": known[match[1], r["page"]]} for r, match in matches if match]
 
@@ -130,13 +130,25 @@ def _against_peers(records: list[Record], flops: bool = False) -> str:
     return _table(records, columns)
 
 
-def _against_plain(records: list[Record], before: str, after: str) -> str:
+def _against_plain(records: list[Record]) -> str:
     columns: Columns = {
-        f"{before}, us": lambda r: f"{_ours(r['plain']):.1f}",
-        f"{after}, us": lambda r: f"{_ours(r):.1f}",
+        "Without, us": lambda r: f"{_ours(r['plain']):.1f}",
+        "With, us": lambda r: f"{_ours(r):.1f}",
         "Times as long": lambda r: f"{_ours(r) / _ours(r['plain']):.2f}",
     }
     return _table(records, columns)
+
+
+def _tritons(records: list[Record], plain: list[Record]) -> str:
+    """The rows of `records` on each of their releases, as a multiple of their time in `plain`."""
+    times = {(r["versions"]["triton"], r["row"], r["page"]): _ours(r) for r in records}
+
+    def column(release: str) -> Callable[[Record], str]:
+        return lambda r: f"{times[release, r['row'], r['page']] / _ours(r):.2f}"
+
+    columns: Columns = {f"Triton {plain[0]['versions']['triton']}, us": lambda r: f"{_ours(r):.1f}"}
+    columns |= {release: column(release) for release, _, _ in times}
+    return _table((r for r in plain if r["row"] in _rows(records)), columns)
 
 
 def _portable(records: list[Record]) -> str:
@@ -172,6 +184,18 @@ def _host(records: list[Record]) -> str:
     return _markdown(["Row", *names], lines)
 
 
+def _changing_batches(records: list[Record]) -> str:
+    headings = {
+        "warm_us": "Warm, us",
+        "first_us": "At a new size, us",
+        "float_scales_us": "Float scales, us",
+        "tensor_scales_us": "Tensor scales, us",
+        "longest_pause_ms": "Longest collection, ms",
+    }
+    lines = ([f"`{r['operator']}`", *(str(r.get(key, "")) for key in headings)] for r in records)
+    return _markdown(["Operator", *headings.values()], lines)
+
+
 def _atb(records: list[Record]) -> str:
     columns: Columns = {"Times as long": lambda r: f"{r['us']['ours, atb'] / _ours(r):.2f}"}
     return _table((r for r in records if "ours, atb" in r["us"]), columns)
@@ -196,7 +220,7 @@ def _engine(records: list[Record]) -> str:
 
 def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
     """What each page, and the chart, should hold."""
-    peers, newer = _read(results / "h100-peers.jsonl"), _read(results / "h100-triton-3.9.jsonl")
+    peers = _read(results / "h100-peers.jsonl")
     groups = _groups(peers)
     parts = {
         "headline": _headline(groups),
@@ -206,14 +230,13 @@ def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
         "prefill_options": _against_peers(groups["Prefill options"], flops=True),
         "mla": _against_peers(groups["MLA"], flops=True),
         "cache": _against_peers(groups["Cache and RoPE"]),
-        "options": _against_plain(_variants(peers, "-(fp8|inv)"), "Without", "With"),
+        "options": _against_plain(_variants(peers, "-(fp8|inv)")),
         "portable": _portable(_variants(peers, "-portable")),
         "scale": _scale(_read(results / "h100-scale.jsonl")),
         "atb": _atb(peers),
-        "triton": _against_plain(
-            _variants(newer, "", peers), *(f"Triton {x[0]['versions']['triton']}" for x in (peers, newer))
-        ),
+        "triton": _tritons(_read(results / "h100-tritons.jsonl"), peers),
         "host": _host(peers),
+        "changing_batches": _changing_batches(_read(results / "h100-host.jsonl")),
         "cpu": _cpu(_read(results / "cpu.jsonl")),
         "engine": _engine(_read(results / "h100-engine.jsonl")),
     }
