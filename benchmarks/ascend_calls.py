@@ -1,6 +1,5 @@
 """The problems as calls of the vendor's kernels on an NPU: its `atb` operators, and its fused `npu_*` ones."""
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -8,15 +7,14 @@ import torch
 from torch import Tensor
 
 import npu_paged_ops
-from benchmarks import atb_calls, problems
-from benchmarks.problems import Call, Inputs
+from benchmarks import atb_calls, npu_calls, problems
+from benchmarks.problems import Call, Inputs, Unpaged
 from benchmarks.rows import ROWS, Row
 from npu_paged_ops._adapters import _register
 
 MERGE = Row("j1", "two parts of 8192 tokens", "merge", (8192,))
 SPARSE = replace(ROWS["m2"], name="sparse", work="64 x 2048 of 8192, 128 heads", lengths=(8192,) * 64, pages=(128,))
-UNPAGED = replace(ROWS["o0"], name="unpaged", work="2 x 4096, unpaged")
-_MASK_SIDE = 2048  # of the fused attention's compressed causal mask
+UNPAGED = replace(ROWS["o0"], name="unpaged", work="2 x 4096, unpaged", unpaged=True)
 
 
 class Merge(problems.Problem):
@@ -54,20 +52,8 @@ class Sparse(problems.Attention):
         return npu_paged_ops.sparse_mla(x.q_nope, x.q_rope, *cache, self.indices, out=x.out, **self.options)
 
 
-class Unpaged(problems.Attention):
-    """Whole prompts, whose keys are packed like their queries."""
-
-    def inputs(self) -> Inputs:
-        x = super().inputs()
-        x.k, x.v = (cache.flatten(0, 1)[self.slots] for cache in (x.k_cache, x.v_cache))
-        return x
-
-    def ours(self, x: Inputs) -> Any:
-        return npu_paged_ops.varlen_attention(x.q, x.k, x.v, out=x.out, **self.options)
-
-
 def problem(row: Row, page: int) -> problems.Problem:
-    kinds = {MERGE.name: Merge, SPARSE.name: Sparse, UNPAGED.name: Unpaged}
+    kinds = {MERGE.name: Merge, SPARSE.name: Sparse}
     return kinds.get(row.name, problems.build)(row, page, "npu")
 
 
@@ -113,26 +99,12 @@ def _operator(name: str) -> Any:
     return getattr(torch.ops.npu, name)
 
 
-def _paged(p: Any) -> dict[str, Any]:
-    row = p.row
-    sizes = {"num_heads": row.heads, "num_key_value_heads": row.kv_heads, "scale": p.scale, "block_size": p.page}
-    return sizes | {"block_table": p.table, "actual_seq_lengths_kv": list(row.lengths)}
-
-
 def _attention(p: Any) -> Call:
-    """As vllm-ascend calls it: packed queries, and the causal mask aligned bottom-right."""
-    operator = _operator("npu_fused_infer_attention_score")
-    mask = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.int8).triu(1).to(p.device)
-    fixed = _paged(p) | {"input_layout": "TND", "sparse_mode": 3, "atten_mask": mask}
-    fixed["actual_seq_lengths"] = list(itertools.accumulate(p.query_lens))
-    if isinstance(p, Unpaged):
-        fixed |= {"block_table": None, "block_size": 0, "actual_seq_lengths_kv": fixed["actual_seq_lengths"]}
-        return lambda x: operator(x.q, x.k, x.v, **fixed)[0]
-    return lambda x: operator(x.q, x.k_cache.flatten(2), x.v_cache.flatten(2), **fixed)[0]
+    return npu_calls.attention(p, _operator("npu_fused_infer_attention_score"))
 
 
 def _mla(p: Any) -> Call:
-    operator, fixed = _operator("npu_fused_infer_attention_score"), _paged(p) | {"input_layout": "BSND"}
+    operator, fixed = _operator("npu_fused_infer_attention_score"), npu_calls.paged(p) | {"input_layout": "BSND"}
 
     def call(x: Inputs) -> Any:
         q_nope, q_rope, latent, rope = atb_calls._dense(x, "q_nope", "q_rope", "v_cache", "rope_cache")

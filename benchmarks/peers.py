@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.problems import Attention, Call, Inputs, Problem, Rope, RopeAndStore
+from benchmarks.problems import Attention, Call, Inputs, Problem, Rope, RopeAndStore, SharedPrefix
+from benchmarks.rows import Row
 
 
 @functools.cache
@@ -25,27 +28,84 @@ def _require_plain(p: Attention) -> None:
 
 
 def flash_attention_3(p: Attention, splits: int) -> Call:
+    """With a float8 cache it takes float8 queries. They are rounded ahead, as an engine's projection would leave them."""
     from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func, get_scheduler_metadata
 
     row, mla = p.row, p.row.kind == "mla"
     longest_q, longest = max(p.query_lens), max(row.lengths)
     plan = get_scheduler_metadata(
         len(row.lengths), longest_q, longest, row.heads, row.kv_heads, row.d - row.dv if mla else row.d, p.lengths,
-        row.dtype, headdim_v=row.dv, cu_seqlens_q=p.cu_seqlens_q, page_size=p.page, causal=True,
-        window_size=_window(p), has_softcap=row.softcap is not None, num_splits=splits,
+        torch.float8_e4m3fn if row.float8 else row.dtype, headdim_v=row.dv, cu_seqlens_q=p.cu_seqlens_q,
+        page_size=p.page, causal=True, window_size=_window(p), has_softcap=row.softcap is not None, num_splits=splits,
     )  # fmt: skip
     sinks = None if p.sinks is None else p.sinks.to(row.dtype)
+    scale = torch.full((len(row.lengths), row.kv_heads), p.cache_scale, device="cuda") if row.float8 else None
 
     def call(x: Inputs) -> Tensor:
-        q, k, q_v = (x.q_rope, x.rope_cache, x.q_nope) if mla else (x.q, x.k_cache, None)
+        q, k, q_v = (x.q_rope, x.rope_cache, x.q_nope) if mla else (x.q8 if row.float8 else x.q, x.k_cache, None)
         flash_attn_varlen_func(
             q, k, x.v_cache, longest_q, p.cu_seqlens_q, longest, seqused_k=p.lengths, q_v=q_v, block_table=p.table,
             causal=True, softmax_scale=p.scale, window_size=_window(p), s_aux=sinks, softcap=row.softcap or 0.0,
-            out=x.out, scheduler_metadata=plan, num_splits=splits, fa_version=3,
+            out=x.out, scheduler_metadata=plan, num_splits=splits, fa_version=3, q_descale=scale, k_descale=scale,
+            v_descale=scale,
         )  # fmt: skip
         return x.out
 
     return call
+
+
+def flash_attention_3_unpaged(p: Attention) -> Call:
+    from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
+
+    longest, offsets = max(p.query_lens), p.cu_seqlens_q
+    return lambda x: flash_attn_varlen_func(
+        x.q, x.k, x.v, longest, offsets, longest, offsets, causal=p.row.causal, out=x.out, num_splits=1, fa_version=3
+    )
+
+
+def cudnn(p: Attention) -> Call:
+    if len(set(p.query_lens)) > 1:
+        raise NotImplementedError("takes mixed lengths only outside a graph")
+
+    def call(x: Inputs) -> Tensor:
+        q, k, v = (rows.unflatten(0, (len(p.query_lens), -1)).transpose(1, 2) for rows in (x.q, x.k, x.v))
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return scaled_dot_product_attention(q, k, v, is_causal=p.row.causal, enable_gqa=True).transpose(1, 2)
+
+    return call
+
+
+def _fa3_pass(p: Attention, offsets: Tensor, table: Tensor, lengths: Tensor, page: int, splits: int) -> Call:
+    """Not causal, with the LSE."""
+    from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func, get_scheduler_metadata
+
+    row, longest_q, longest = p.row, int(offsets.diff().max()), int(lengths.max())
+    plan = get_scheduler_metadata(
+        len(lengths), longest_q, longest, row.heads, row.kv_heads, row.d, lengths, cu_seqlens_q=offsets, page_size=page,
+        num_splits=splits,
+    )  # fmt: skip
+    return lambda x: flash_attn_varlen_func(
+        x.q, *(cache.view(-1, page, *cache.shape[2:]) for cache in (x.k_cache, x.v_cache)), longest_q, offsets, longest,
+        seqused_k=lengths, block_table=table, return_softmax_lse=True, scheduler_metadata=plan, num_splits=splits,
+        fa_version=3,
+    )  # fmt: skip
+
+
+def flash_attention_3_twice(p: Attention, splits: int) -> Call:
+    """First the old or shared keys. Then each query is a sequence: of its own keys, or of its ancestors in the tree."""
+    from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states
+
+    singles = p.integers(range(sum(p.query_lens) + 1))
+    if isinstance(p, SharedPrefix):
+        first = _fa3_pass(p, p.all_queries, p.table[:1], p.lengths[:1], p.page, splits)
+        second = _fa3_pass(p, singles, p.table[1:], p.lengths[1:], p.page, 1)
+    else:
+        shown, nodes = p.options["tree_mask"], p.query_lens[0]
+        slots = torch.stack([context[-nodes:] for context in p.contexts()]).repeat_interleave(nodes, 0)
+        ancestors = slots.gather(1, shown.argsort(dim=1, descending=True, stable=True)).int()
+        first = _fa3_pass(p, p.cu_seqlens_q, p.table, p.lengths - nodes, p.page, splits)
+        second = _fa3_pass(p, singles, ancestors, shown.sum(1).int(), 1, 1)
+    return lambda x: merge_attn_states(x.out, *first(x), *second(x)) or x.out
 
 
 def vllm_triton(p: Attention) -> Call:
@@ -71,8 +131,8 @@ def flashinfer_xqa(p: Attention) -> Call:
 
     workspace, longest, left = _workspace("xqa").zero_(), max(p.row.lengths), _window(p)[0]
     return lambda x: xqa_batch_decode_with_kv_cache(
-        x.q, (x.k_cache, x.v_cache), workspace, p.table, p.lengths, longest, bmm1_scale=p.scale, window_left=left,
-        sinks=p.sinks, out=x.out,
+        x.q, (x.k_cache, x.v_cache), workspace, p.table, p.lengths, longest, bmm1_scale=p.scale * p.cache_scale,
+        bmm2_scale=p.cache_scale, window_left=left, sinks=p.sinks, out=x.out,
     )  # fmt: skip
 
 
@@ -158,7 +218,7 @@ def gather_and_sdpa(p: Attention) -> Call:
     def call(x: Inputs) -> Tensor:
         q = x.q.unflatten(0, (batch, queries)).transpose(1, 2).float()
         k, v = (cache[p.table].flatten(1, 2).transpose(1, 2).float() for cache in (x.k_cache, x.v_cache))
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=True)
+        out = scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=True)
         return out.transpose(1, 2).to(p.row.dtype)
 
     return call
@@ -176,7 +236,7 @@ def _both_ways(builder: Callable[..., Call]) -> Builders:
 
 _FA3: Builders = {f"FA3, num_splits={n}": functools.partial(flash_attention_3, splits=n) for n in (0, 1, 32)}
 
-BY_KIND: dict[str, Builders] = {
+_BY_KIND: dict[str, Builders] = {
     "decode": {**_FA3, "FlashInfer XQA": flashinfer_xqa, "FlashInfer": flashinfer_batch, "vLLM Triton": vllm_triton},
     "prefill": {**_FA3, "FlashInfer": flashinfer_batch, "vLLM Triton": vllm_triton},
     "mla": {**_FA3, "FlashInfer": flashinfer_mla, "FlashMLA": flash_mla},
@@ -186,3 +246,14 @@ BY_KIND: dict[str, Builders] = {
     "rope_and_store": _both_ways(flashinfer_rope_and_append),
 }
 ON_CPU: Builders = {"gather + SDPA": gather_and_sdpa}
+
+
+def of(row: Row) -> Builders:
+    """A row's peers on a GPU."""
+    if row.unpaged:
+        return {"FA3": flash_attention_3_unpaged, "cuDNN": cudnn}
+    if row.tree or row.shared:
+        return {f"FA3 twice, num_splits={n}": functools.partial(flash_attention_3_twice, splits=n) for n in (0, 1, 32)}
+    if row.float8:
+        return _FA3 | ({"FlashInfer XQA": flashinfer_xqa} if row.kind == "decode" else {})
+    return _BY_KIND[row.kind]

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -62,12 +62,12 @@ class Problem:
         x = self.inputs()
         return x, self.expected(x)
 
-    def check(self, call: Call) -> None:
+    def check(self, call: Call, tolerance: float = 0) -> None:
         x, expected = copy.deepcopy(self._sample[0]), self._sample[1]  # a deep copy keeps views as views
         result = self.observed(x, call(x))
         for got, wanted in zip(result, expected, strict=True):
             error = (got.float().reshape(wanted.shape) - wanted).norm() / wanted.norm()
-            if not error <= self.tolerance:
+            if not error <= max(self.tolerance, tolerance):
                 raise AssertionError(f"{self.row.name}: relative error {error:.3g}")
 
     def observed(self, x: Inputs, result: Any) -> tuple[Tensor, ...]:
@@ -83,28 +83,57 @@ class Problem:
         raise NotImplementedError
 
 
+def _ancestors(nodes: int) -> Tensor:
+    """[node, other]: whether the other is the node, or above it in a random tree."""
+    above = torch.eye(nodes, dtype=torch.bool)
+    for node in range(1, nodes):
+        above[node] |= above[torch.randint(node, ())]
+    return above
+
+
 class Attention(Problem):
     """Decode, prefill and MLA. MLA's V is a view of its K."""
 
+    tolerance = 0.005
+
     def __init__(self, row: Row, page: int, device: str) -> None:
         super().__init__(row, page, device)
-        self.query_lens = row.query_lens or (1,) * len(row.lengths)
+        self.query_lens = row.query_lens or (1,) * (len(row.lengths) - row.shared)
         self.cu_seqlens_q = self.integers([0, *itertools.accumulate(self.query_lens)])
         self.scale = row.d**-0.5
         self.sinks = self.random(row.heads).float() if row.sinks else None
-        sizes = list(zip(self.query_lens, row.lengths, strict=True))
+        sizes = list(zip((len(self.query_lens),) * row.shared + self.query_lens, row.lengths, strict=True))
         visible = [min(k, (row.window or k) + q - 1) for q, k in sizes]
         token_bytes = row.kv_heads * (row.d + (0 if row.kind == "mla" else row.dv)) * (1 if row.float8 else 2)
         self.bytes_read = sum(visible) * token_bytes + sum(self.query_lens) * row.heads * row.d * 2
-        pairs = sum(min(k - i, row.window or k) for q, k in sizes for i in range(q))
+        pairs = sum(min(k - i * row.causal, row.window or k) for q, k in sizes for i in range(q))
         self.flops = 2 * pairs * row.heads * (row.d + row.dv)
         options = {"scale": self.scale, "window": row.window, "sinks": self.sinks, "softcap": row.softcap}
         options |= {"return_lse": row.lse or None, "batch_invariant": row.batch_invariant or None}
         options["cu_seqlens_q"] = self.cu_seqlens_q if row.query_lens else None
+        options["causal"] = None if row.causal else False
         self.options: dict[str, Any] = {name: x for name, x in options.items() if x is not None}
         self.cache_scale = 1 / 32 if row.float8 else 1.0
-        if row.float8:
+        if row.float8 or row.option == "scales":
             self.options |= {name: torch.tensor(self.cache_scale, device=device) for name in ("k_scale", "v_scale")}
+        self._add_options()
+
+    def _add_options(self) -> None:
+        row, tokens = self.row, sum(self.query_lens)
+        if row.tree:
+            self.options["tree_mask"] = _ancestors(self.query_lens[0]).repeat(len(self.query_lens), 1).to(self.device)
+        if row.option == "int64":
+            self.table = self.table.long()
+        elif row.option == "ranges":
+            self.options["key_ranges"] = self.integers([[0, max(row.lengths)]] * tokens)
+        elif row.option == "alibi":
+            self.options["alibi_slopes"] = 2 ** torch.linspace(-8 / row.heads, -8, row.heads, device=self.device)
+        elif row.option == "bias":
+            self.options["bias"] = self.random(tokens, 1, max(row.lengths))
+
+    def contexts(self) -> Sequence[Tensor]:
+        """Each sequence's slots."""
+        return self.slots.split(self.row.lengths)
 
     def inputs(self) -> Inputs:
         row, tokens = self.row, sum(self.query_lens)
@@ -119,21 +148,32 @@ class Attention(Problem):
         if row.kv_layout == "HND":  # peers take such a cache as an NHD view
             x.k_cache, x.v_cache = (c.transpose(1, 2).contiguous().transpose(1, 2) for c in (x.k_cache, x.v_cache))
         if row.float8:
-            x.k_cache, x.v_cache = ((c / self.cache_scale).to(torch.float8_e4m3fn) for c in (x.k_cache, x.v_cache))
+            x.q8, x.k_cache, x.v_cache = (
+                (c / self.cache_scale).to(torch.float8_e4m3fn) for c in (x.q, x.k_cache, x.v_cache)
+            )
         return x
 
     def expected(self, x: Inputs) -> tuple[Tensor, ...]:
         row, outs = self.row, []
         caches = [c.flatten(0, 1).to(row.dtype) for c in (x.k_cache, x.v_cache)]
-        for slots, q in zip(self.slots.split(row.lengths), x.q.split(self.query_lens), strict=True):
+        all_tokens = torch.arange(len(x.q), device=self.device)
+        for slots, tokens in zip(self.contexts(), all_tokens.split(self.query_lens), strict=True):
             k, v = (c[slots].float() * self.cache_scale for c in caches)
             keys = torch.arange(len(slots), device=self.device)
-            for part, positions in zip(q.split(512), keys[-len(q) :].split(512), strict=True):
-                scores = torch.einsum("tkgd,skd->kgts", part.float().unflatten(1, (row.kv_heads, -1)), k) * self.scale
+            for part, positions in zip(tokens.split(512), keys[-len(tokens) :].split(512), strict=True):
+                q = x.q[part].float().unflatten(1, (row.kv_heads, -1))
+                scores = torch.einsum("tkgd,skd->kgts", q, k) * self.scale
                 if row.softcap:
                     scores = row.softcap * (scores / row.softcap).tanh()
                 distance = positions[:, None] - keys
-                scores.masked_fill_((distance < 0) | (distance >= (row.window or len(keys))), -math.inf)
+                if row.option == "alibi":
+                    scores -= self.options["alibi_slopes"].view(row.kv_heads, -1, 1, 1) * distance.abs()
+                elif row.option == "bias":
+                    scores += self.options["bias"][part, 0, : len(keys)]
+                hidden = ((distance < 0) & row.causal) | (distance >= (row.window or len(keys)))
+                if row.tree:
+                    hidden[:, -len(tokens) :] |= ~self.options["tree_mask"][part]
+                scores.masked_fill_(hidden, -math.inf)
                 lse = scores.logsumexp(-1, keepdim=True)
                 if self.sinks is not None:
                     lse = lse.logaddexp(self.sinks.view(row.kv_heads, -1, 1, 1))
@@ -150,6 +190,51 @@ class Attention(Problem):
         k, v = (c if self.row.kv_layout == "NHD" else c.transpose(1, 2) for c in (x.k_cache, x.v_cache))
         ops.paged_prefill(x.q, k, v, self.table, self.lengths, kv_layout=self.row.kv_layout, out=x.out, **self.options)
         return x.out
+
+
+class Unpaged(Attention):
+    """Whole prompts, whose keys are packed like their queries."""
+
+    def inputs(self) -> Inputs:
+        x = super().inputs()
+        x.k, x.v = (cache.flatten(0, 1)[self.slots] for cache in (x.k_cache, x.v_cache))
+        return x
+
+    def ours(self, x: Inputs) -> Any:
+        return ops.varlen_attention(x.q, x.k, x.v, out=x.out, **self.options)
+
+
+class Apart(Attention):
+    """A prompt and decodes, in a call for each."""
+
+    def ours(self, x: Inputs) -> Any:
+        caches, count = (x.k_cache, x.v_cache), self.query_lens[0]
+        ops.paged_prefill(
+            x.q[:count], *caches, self.table[:1], self.lengths[:1], self.cu_seqlens_q[:2], out=x.out[:count]
+        )
+        ops.paged_decode(x.q[count:], *caches, self.table[1:], self.lengths[1:], out=x.out[count:])
+        return x.out
+
+
+class SharedPrefix(Attention):
+    """Decodes that read their common prefix once, as the queries of one sequence."""
+
+    def __init__(self, row: Row, page: int, device: str) -> None:
+        super().__init__(row, page, device)
+        self.all_queries = self.integers([0, len(self.query_lens)])
+
+    def contexts(self) -> Sequence[Tensor]:
+        prefix, *own = super().contexts()
+        return [torch.cat([prefix, slots]) for slots in own]
+
+    def ours(self, x: Inputs) -> Any:
+        tensors = x.q, x.k_cache, x.v_cache
+        old = ops.paged_prefill(
+            *tensors, self.table[:1], self.lengths[:1], self.all_queries, causal=False, return_lse=True
+        )
+        return ops.merge_attention(
+            *old, *ops.paged_decode(*tensors, self.table[1:], self.lengths[1:], return_lse=True)
+        )[0]
 
 
 class Load(Problem):
@@ -221,4 +306,7 @@ class RopeAndStore(Rope):
 def build(row: Row, page: int, device: str) -> Problem:
     torch.manual_seed(0)
     kinds = {"load": Load, "store": Store, "rope": Rope, "rope_and_store": RopeAndStore}
-    return kinds.get(row.kind, Attention)(row, page, device)
+    attention = (
+        Unpaged if row.unpaged else SharedPrefix if row.shared else Apart if row.option == "apart" else Attention
+    )
+    return kinds.get(row.kind, attention)(row, page, device)

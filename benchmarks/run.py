@@ -13,10 +13,11 @@ from unittest import mock
 
 import torch
 
-from benchmarks import atb_calls, peers, problems, timing
+from benchmarks import atb_calls, npu_calls, peers, problems, timing
 from benchmarks.rows import CPU_ROWS, ROWS, Row
 from npu_paged_ops.ops._operator import forget_signatures
 
+_ROUNDED_TOLERANCE = 0.06  # for peers that round Q and P to float8
 HOST_TIMED = ("d8", "m2", "p2")
 
 
@@ -48,7 +49,7 @@ def _time_row(row: Row, p: problems.Problem, absent: dict[str, str]) -> dict[str
     record: dict[str, Any] = {"row": row.name, "kind": row.kind, "work": row.work, "page": p.page, "us": {}}
 
     def enter(name: str, call: problems.Call) -> None:
-        p.check(call)
+        p.check(call, 0 if name.startswith("ours") else _ROUNDED_TOLERANCE if row.float8 else 0.01)
         record["us"][name] = round(measure(call, copies), 2)
         if on_gpu and row.name in HOST_TIMED:
             record.setdefault("host_us", {})[name] = round(timing.host_time(call, copies[0]), 1)
@@ -56,8 +57,13 @@ def _time_row(row: Row, p: problems.Problem, absent: dict[str, str]) -> dict[str
     enter("ours", p.ours)
     if on_gpu and row.atb:
         enter("ours, atb", atb_calls.build(p))
-    builders = peers.BY_KIND[row.kind] if on_gpu else peers.ON_CPU
-    for name, build in ({} if row.float8 or row.batch_invariant or row.portable else builders).items():
+    if on_gpu and row.npu:
+        from npu_paged_ops import npu  # not at the top: it registers operators
+
+        p.check(fused := npu_calls.attention(p, npu.npu_fused_infer_attention_score))
+        calls = {"ours": p.ours, "ours, npu": fused}
+        record["queued_us"] = {name: round(timing.queued_time(call, copies), 2) for name, call in calls.items()}
+    for name, build in ({} if "-" in row.name else peers.of(row) if on_gpu else peers.ON_CPU).items():
         try:
             enter(name, build(p))
         except Exception as error:
@@ -72,12 +78,14 @@ def _best_peer(times: dict[str, float]) -> str | None:
 
 def _line(record: dict[str, Any]) -> str:
     times, peer = record["us"], _best_peer(record["us"])
-    text = f"{record['row']:7}{record['page']:5}{times['ours']:12.1f}"
+    text = f"{record['row']:12}{record['page']:5}{times['ours']:12.1f}"
     text += f"{record['least_us'] / times['ours']:9.0%}" if "least_us" in record else " " * 9
     if peer:
         text += f"{times[peer]:12.1f}{times[peer] / times['ours']:8.3f}  {peer}"
     if "ours, atb" in times:
         text += f"  (through atb: {times['ours, atb']:.1f})"
+    if queued := record.get("queued_us"):
+        text += f"  (through npu: {queued['ours, npu'] / queued['ours']:.3f} times as long)"
     if "host_us" in record:
         text += "\n        host us: " + "; ".join(f"{name} {us}" for name, us in record["host_us"].items())
     return text
@@ -100,7 +108,7 @@ def main() -> None:
         ceilings = measure()
         setup["ceilings"] = {name: round(x) for name, x in ceilings._asdict().items()}
     print(setup)
-    print(f"{'row':7}{'page':>5}{'ours, us':>12}{'ceiling':>9}{'best peer':>12}{'ratio':>8}")
+    print(f"{'row':12}{'page':>5}{'ours, us':>12}{'ceiling':>9}{'best peer':>12}{'ratio':>8}")
     absent: dict[str, str] = {}
     ratios = []
     args.output.parent.mkdir(parents=True, exist_ok=True)

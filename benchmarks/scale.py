@@ -19,16 +19,16 @@ from benchmarks.run import describe_machine
 _SUSTAINED_US = 40_000  # a GPU slows under a long load, so both sizes are repeated to fill at least this long a graph
 _MANY = (32,) * 10_000
 _ROWS = ROWS | {
-    "s1": Row("s1", "1 x 104858", "decode", (104858,)),
-    "s2": Row("s2", "1 x 13108", "prefill", (13108,), (13108,)),
-    "s3": Row("s3", "10000 x 32", "decode", _MANY),
-    "s4": Row("s4", "10000 x (2 new of 32)", "prefill", _MANY, (2,) * len(_MANY)),
-    "s5": Row("s5", "load of 10000 x 32", "load", _MANY, kv_heads=2),
-    "s6": Row("s6", "3000 x 256 in a table for 16384, batch invariant", "decode", (256,) * 3000, table_tokens=16384,
+    "z1": Row("z1", "1 x 104858", "decode", (104858,)),
+    "z2": Row("z2", "1 x 13108", "prefill", (13108,), (13108,)),
+    "z3": Row("z3", "10000 x 32", "decode", _MANY),
+    "z4": Row("z4", "10000 x (2 new of 32)", "prefill", _MANY, (2,) * len(_MANY)),
+    "z5": Row("z5", "load of 10000 x 32", "load", _MANY, kv_heads=2),
+    "z6": Row("z6", "3000 x 256 in a table for 16384, batch invariant", "decode", (256,) * 3000, table_tokens=16384,
               batch_invariant=True),
 }  # fmt: skip
-_LONGER = ("d1", "d2", "m2", "p1", "p2", "y4", "w1", "r1", "s1", "s2")
-_WIDER = ("d3", "d4", "d5", "d7", "m1", "p3", "p4", "g2", "s3", "s4", "s5", "s6")
+_LONGER = ("d1", "d2", "m2", "p1", "p2", "y4", "w1", "r1", "z1", "z2")
+_WIDER = ("d3", "d4", "d5", "d7", "m1", "p3", "p4", "g2", "z3", "z4", "z5", "z6")
 
 
 def _ten_times(row: Row) -> Row:

@@ -1,5 +1,6 @@
 """How a call is timed. Every function returns microseconds."""
 
+import itertools
 import math
 import statistics
 import time
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 _LEAST_GRAPH_US = 1000  # a shorter graph goes round its inputs again, so that its own launch does not count
+_QUEUED_CALLS, _SLEEP_CYCLES = 24, 30_000_000  # the host has over 600 us for each
 
 
 def device_time(call: Callable[[Any], Any], copies: Sequence[Any], least_us: float = 0) -> float:
@@ -45,6 +47,21 @@ def _replay(graph: torch.cuda.CUDAGraph, times: int) -> float:
         event.record()
     torch.cuda.synchronize()
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3
+
+
+def queued_time(call: Callable[[Any], Any], copies: Sequence[Any]) -> float:
+    """`device_time` for a call that no graph can hold. The calls queue up while the GPU sleeps, and then run."""
+    inputs, times = [*itertools.islice(itertools.cycle(copies), _QUEUED_CALLS)], []
+    for _ in range(11):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_SLEEP_CYCLES)
+        start.record()
+        for x in inputs:
+            call(x)
+        end.record()
+        torch.cuda.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / len(inputs))
+    return statistics.median(times)
 
 
 def host_time(call: Callable[[Any], Any], x: Any) -> float:

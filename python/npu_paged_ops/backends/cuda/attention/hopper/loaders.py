@@ -23,7 +23,6 @@ from .rings import (
     blocks,
     column_runs,
     publish,
-    release,
     rolled,
     row_width,
     signal,
@@ -213,7 +212,9 @@ def stream_rows(
             upcoming = _find_boxes(t, s, n, tile, kv_tile - 1, VALUES, C)
             slot = wait_empty(ring, item)
             if VALUES:
-                _gather(t.value_cache, s.value_cache, n.last_value_block, C.dv, channel, pages, ring, slot, tile, kv_tile, C)
+                _gather(
+                    t.value_cache, s.value_cache, n.last_value_block, C.dv, channel, pages, ring, slot, tile, kv_tile, C
+                )
             else:
                 _gather(t.key_cache, s.key_cache, n.last_key_block, C.d, channel, pages, ring, slot, tile, kv_tile, C)
             async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)

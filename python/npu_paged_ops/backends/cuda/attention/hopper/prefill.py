@@ -22,7 +22,19 @@ from . import operand, softmax
 from .loaders import stream_boxes, stream_rows, widen
 from .queries import stream_queries
 from .results import finish_rows, write_output, write_piece
-from .rings import PLAIN, Ring, block_of, blocks, declare_vote, new_barriers, new_tile_ring, release, signal, slot_of, wait_full
+from .rings import (
+    PLAIN,
+    Ring,
+    block_of,
+    blocks,
+    declare_vote,
+    new_barriers,
+    new_tile_ring,
+    release,
+    signal,
+    slot_of,
+    wait_full,
+)
 from .scheduler import schedule
 from .scores import Factors, adjust, clear_steps, factors
 from .softmax import Sums, mma_layout
@@ -229,7 +241,9 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         state = operand.within_tile(p, rings.q.data.dtype, acc), acc, sums
         state = _steps(t, s, n, f, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
         if C.optimistic:
-            state, careful = _optimistic_steps(t, s, n, f, rings, tile, q_slot, state, careful, item, start, stop, CONSUMER, C)
+            state, careful = _optimistic_steps(
+                t, s, n, f, rings, tile, q_slot, state, careful, item, start, stop, CONSUMER, C
+            )
         else:
             state = _steps(t, s, n, f, rings, tile, q_slot, state, item, start, stop, False, CONSUMER, C)
         if C.windowed:

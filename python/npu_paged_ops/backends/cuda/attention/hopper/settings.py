@@ -59,7 +59,11 @@ def _prefill_shape(d: int, value_width: int, float8: bool) -> _Shape:
 
 
 def _constants(call: AttentionProblem, c: Constants) -> _Constants:
-    is_mla, float8, bfloat16 = call.rope_cache is not None, call.key_cache.itemsize == 1, call.query.dtype == torch.bfloat16
+    is_mla, float8, bfloat16 = (
+        call.rope_cache is not None,
+        call.key_cache.itemsize == 1,
+        call.query.dtype == torch.bfloat16,
+    )
     value_width = c.dv if is_mla else min(max(c.dv_padded, 64), 256)
     shape = _Shape(1, 64, 0, 0, 0, 3.0) if is_mla else _prefill_shape(c.d, value_width, float8)
     # Small boxes keep the rows to clean few, which counts in MLA's KV tiles: they are a third of shared memory.

@@ -130,7 +130,9 @@ def follow(scores: gl.tensor, sums: Sums, factor: gl.tensor, C: gl.constexpr) ->
 
 
 @gluon.jit
-def weigh(x: gl.tensor, sums: Sums, START: gl.constexpr, STOP: gl.constexpr, factor: gl.tensor, C: gl.constexpr) -> gl.tuple:
+def weigh(
+    x: gl.tensor, sums: Sums, START: gl.constexpr, STOP: gl.constexpr, factor: gl.tensor, C: gl.constexpr
+) -> gl.tuple:
     """Turns the shifted scores of a KV tile's keys START..STOP into weights, and adds them up. Leaves the rest."""
     key = 8 * gl.arange(0, C.keys // 8)[None, :, None, None]
     chosen = (key >= START) & (key < STOP)  # known for each register, so choosing costs nothing
