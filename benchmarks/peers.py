@@ -28,7 +28,7 @@ def _require_plain(p: Attention) -> None:
 
 
 def flash_attention_3(p: Attention, splits: int) -> Call:
-    """With a float8 cache it takes float8 queries. They are rounded ahead, as an engine's projection would leave them."""
+    """With a float8 cache it takes float8 queries. Rounding them is not timed."""
     from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func, get_scheduler_metadata
 
     row, mla = p.row, p.row.kind == "mla"
@@ -148,6 +148,18 @@ def flashinfer_batch(p: Attention) -> Call:
     return lambda x: wrapper.run(x.q, (x.k_cache, x.v_cache), out=x.out)[0]
 
 
+def flashinfer_fa2(p: Attention) -> Call:
+    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
+    _require_plain(p)
+    row, wrapper = p.row, BatchPrefillWithPagedKVCacheWrapper(_workspace("fa2"), "NHD", backend="fa2")
+    wrapper.plan(
+        p.cu_seqlens_q, p.page_offsets, p.page_ids, (p.lengths - 1) % p.page + 1, row.heads, row.kv_heads, row.d,
+        p.page, causal=True, sm_scale=p.scale, q_data_type=row.dtype,
+    )  # fmt: skip
+    return lambda x: wrapper.run(x.q, (x.k_cache, x.v_cache), out=x.out)
+
+
 def flashinfer_mla(p: Attention) -> Call:
     from flashinfer.mla import BatchMLAPagedAttentionWrapper
 
@@ -256,4 +268,6 @@ def of(row: Row) -> Builders:
         return {f"FA3 twice, num_splits={n}": functools.partial(flash_attention_3_twice, splits=n) for n in (0, 1, 32)}
     if row.float8:
         return _FA3 | ({"FlashInfer XQA": flashinfer_xqa} if row.kind == "decode" else {})
+    if row.kind == "prefill" and (row.d > 256 or max(row.query_lens or ()) <= 16):  # elsewhere it is far behind FA3
+        return _BY_KIND["prefill"] | {"FlashInfer, FA2": flashinfer_fa2}
     return _BY_KIND[row.kind]

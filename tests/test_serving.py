@@ -111,7 +111,7 @@ def at_odd_offset(x):
 
 
 @only("cuda")
-@pytest.mark.parametrize("d", [48, D])  # a Hopper GPU takes its own kernels for the second
+@pytest.mark.parametrize("d", [44, D])  # a Hopper GPU takes its own kernels for the second
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_first_call_compiles_all_that_later_batches_need(backend, operator, d, monkeypatch):
     import triton

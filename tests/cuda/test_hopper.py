@@ -8,8 +8,10 @@ import torch
 import npu_paged_ops
 from npu_paged_ops.testing import SupportedDevices
 from tests import oracle
-from tests.backend import BF16, F16, Mirror, only
-from tests.cases import attention_case, check_attention, expected_of, mla_case, operator_of
+from tests.backend import BF16, F8, F16, Mirror, only
+from tests.cases import attend, attention_case, check_attention, expected_of, mla_case, operator_of, randn, varlen_case
+from tests.test_invariance import assert_same_rows
+from tests.test_masks import chunks, random_tree
 
 pytestmark = only("cuda")
 
@@ -56,11 +58,83 @@ def test_windows_begin_and_end_anywhere_in_a_page(backend, d, dtype, page):
         check_attention(backend, attention_case(lengths, [400, 2, 1, 3, 2, 5], window=window, padding=2, **shape))
 
 
-@pytest.mark.parametrize(("d", "dv", "dtype"), [(128, 64, BF16), (128, 256, F16)])
-def test_keys_and_values_of_different_widths(backend, monkeypatch, d, dv, dtype):
-    """The kernels take them, though no call is sent there until its settings are tuned."""
-    monkeypatch.setattr("npu_paged_ops.backends.cuda.attention.hopper.HEAD_SIZES", [(d, dv)])
-    check_attention(backend, attention_case([700, 129, 0, 9000], [700, 1, 3, 9], d=d, dv=dv, dtype=dtype))
+def check_ragged_and_split(backend, build=attention_case, **settings):
+    check_attention(backend, build([700, 129, 0, 5, 1500], [700, 1, 3, 9, 90], padding=3, **settings))
+    check_attention(backend, build([9001, 40], [9, 2], **settings))
+
+
+@pytest.mark.parametrize(
+    ("d", "dv", "dtype"),
+    [
+        (8, 40, F16),
+        (128, 64, BF16),
+        (96, 96, BF16),
+        (192, 128, BF16),
+        (128, 200, F16),
+        (512, 512, BF16),
+        (440, 576, F16),
+    ],
+)
+def test_any_head_size(backend, d, dv, dtype):
+    check_ragged_and_split(backend, d=d, dv=dv, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("page", "settings"),
+    [
+        (1, {"d": 128, "dtype": BF16}),
+        (3, {"d": 40, "window": 300, "kv_layout": "HND"}),
+        (4, {"d": 192, "dv": 512, "dtype": BF16, "index_dtype": torch.int64}),
+        (1, {"d": 96, "dtype": BF16, "cache_dtype": F8}),
+    ],
+)
+def test_pages_too_small_for_a_box(backend, page, settings):
+    check_ragged_and_split(backend, page=page, **settings)
+
+
+@pytest.mark.parametrize(("d", "dv", "dtype", "window"), [(72, 72, BF16, 200), (64, 64, F16, None)])
+def test_unpaged_keys(backend, d, dv, dtype, window):
+    check_ragged_and_split(backend, varlen_case, d=d, dv=dv, dtype=dtype, window=window, causal=False)
+    case = varlen_case([300, 77], [5, 77], d=d, dv=dv, dtype=dtype, window=window, causal=False)
+    for shared in (lambda x: x[:, :1]), (lambda x: x[:1]):
+        check_attention(backend, case | {name: shared(case[name]).expand_as(case[name]) for name in ("key", "value")})
+
+
+@pytest.mark.parametrize("settings", [{"d": 128, "dtype": BF16}, {"d": 256, "window": 17000}], ids=["128", "256"])
+def test_float8_contexts_of_several_legs(backend, settings):
+    """Invariant calls are never split, so all of a tile's legs fall to one program."""
+    case = attention_case([50000, 16384, 16390], [5, 3, 70], cache_dtype=F8, batch_invariant=True, **settings)
+    whole = check_attention(backend, case)
+    case["cu_seqlens_q"][3], case["context_lens"][2] = 18, 16330
+    assert_same_rows([x[:18] for x in attend(backend, case)], whole, slice(18))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"softcap": 20.0, "alibi_slopes": torch.rand(8) / 8}], ids=["plain", "options"]
+)
+def test_a_tensor_scale_of_any_sign(backend, options):
+    k_scale = torch.tensor([-0.7, 0.0, 2.0, -1e-38])
+    check_ragged_and_split(backend, heads=8, kv_heads=4, d=128, dtype=BF16, k_scale=k_scale, **options)
+
+
+@pytest.mark.parametrize(("d", "dtype"), [(64, F16), (128, BF16)])
+def test_a_bias_that_hides_as_transformers_does(backend, d, dtype):
+    """With the dtype's lowest value."""
+    bias = randn(350, 1, 900, dtype=dtype).masked_fill(torch.rand(350, 1, 900) < 0.3, torch.finfo(dtype).min)
+    bias[7, :, 200:] = bias[8, :, :700] = torch.finfo(dtype).min
+    bias[9] = -torch.inf
+    check_attention(backend, attention_case([900, 333], [300, 50], d=d, dtype=dtype, bias=bias))
+
+
+@pytest.mark.parametrize(("d", "dtype"), [(64, F16), (128, BF16)])
+def test_masks_over_many_tiles(backend, d, dtype):
+    case = attention_case([3000, 1000, 200, 129], [700, 100, 128, 3], heads=6, d=d, dtype=dtype)
+    positions = torch.cat(
+        [torch.arange(2300, 3000), torch.arange(900, 1000), torch.arange(72, 200), torch.arange(126, 129)]
+    )
+    tree = torch.cat([torch.zeros(700, 128).bool(), *(random_tree(count, 128) for count in (100, 128, 3))])
+    for size in (50, 950):
+        check_attention(backend, case | {"key_ranges": chunks(positions, size), "tree_mask": tree})
 
 
 @SIZES
@@ -160,8 +234,10 @@ def test_mla(backend, heads, page):
         lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, heads=16, kv_heads=4, d=64),
         lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=128, page=64),
         lambda: with_needles(attention_case([900] * 60, [90] * 60, heads=16, kv_heads=4, d=128, dtype=BF16), 70),
+        lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, d=128, dtype=BF16, cache_dtype=F8),
+        lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, d=128, dtype=BF16, page=1),
     ],
-    ids=["prefill-128", "prefill-64", "mla", "old-keys-lead"],
+    ids=["prefill-128", "prefill-64", "mla", "old-keys-lead", "float8", "pages-of-1"],
 )
 def test_a_long_run_keeps_its_bits(build):
     """Which program takes which tile changes from run to run, so a slot that was freed too early would show."""

@@ -22,15 +22,16 @@ def prefill_case(**settings):
     [
         (prefill_case, "prefill", "attend_tiles"),
         (lambda: prefill_case(d=64, window=9, softcap=30.0, sinks=torch.ones(4)), "prefill", "attend_tiles"),
-        (lambda: prefill_case(d=80), "attend_tiles", "attend_tiles"),
-        (lambda: prefill_case(page=4), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(d=80), "prefill", "attend_tiles"),
+        (lambda: prefill_case(page=4), "prefill", "attend_tiles"),
+        (lambda: prefill_case(d=576), "attend_tiles", "attend_tiles"),
         (lambda: prefill_case(dtype=F32), "attend_tiles", "attend_tiles"),
-        (lambda: prefill_case(cache_dtype=F8), "attend_tiles", "attend_tiles"),
-        (lambda: prefill_case(batch_invariant=True), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(cache_dtype=F8), "prefill", "attend_tiles"),
+        (lambda: prefill_case(batch_invariant=True), "prefill", "attend_tiles"),
         (lambda: prefill_case() | {"query": strided(prefill_case()["query"])}, "attend_tiles", "attend_tiles"),
-        (lambda: prefill_case(key_ranges=torch.ones(10, 2).int()), "attend_tiles", "attend_tiles"),
-        (lambda: prefill_case(tree_mask=torch.ones(10, 7).bool()), "attend_tiles", "attend_tiles"),
-        (lambda: varlen_case([40, 7], [3, 7], d=128), "attend_tiles", "attend_tiles"),
+        (lambda: prefill_case(key_ranges=torch.ones(10, 2).int()), "prefill", "attend_tiles"),
+        (lambda: prefill_case(tree_mask=torch.ones(10, 7).bool()), "prefill", "attend_tiles"),
+        (lambda: varlen_case([40, 7], [3, 7], d=128), "prefill", "attend_tiles"),
         (lambda: attention_case([40, 7], d=128), "attend_shares", "attend_shares"),
         (lambda: wide_mla_case([40, 7], heads=32), "attend_shares", "attend_shares"),
         (lambda: wide_mla_case([40, 7], heads=64), "mla", "attend_shares"),
@@ -51,7 +52,7 @@ def test_a_hopper_gpu_warns_once_of_a_triton_that_it_does_not_know(backend, laun
     select._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        check_attention(backend, prefill_case(d=80))  # which no Hopper kernel would have served
+        check_attention(backend, prefill_case(dtype=F32))  # which no Hopper kernel would have served
         assert not caught
         for dtype in (F16, BF16):
             check_attention(backend, prefill_case(dtype=dtype))
@@ -67,7 +68,7 @@ def test_check_names_each_kernel_and_why_not_a_faster_one(backend, expects_hoppe
     decode, prefill, alibi, mla = cases[4:8]
     assert decode == ("attend_shares, join_shares", "")
     if expects_hopper:
-        assert (prefill, mla) == (("list_work, prefill, join_work", ""), ("list_work, mla, join_work", ""))
-        assert alibi == ("attend_tiles, join_tiles", "a call without alibi_slopes")
+        assert prefill == alibi == ("list_work, prefill, join_work", "")
+        assert mla == ("list_work, mla, join_work", "")
     else:
         assert prefill[0] == "attend_tiles, join_tiles" and all(why for _, why in (prefill, alibi, mla))

@@ -31,7 +31,7 @@ from .rings import (
 )
 from .tiles import Tile, Tiles, ask_for_next, take_tile
 
-_GATHERED_ROWS, _WIDENED_ROWS = gl.constexpr(16), gl.constexpr(32)  # in a turn of those loops
+_GATHERED_ROWS = gl.constexpr(16)  # in a turn of that loop
 
 
 @gluon.jit
@@ -150,7 +150,7 @@ def stream_boxes(
 ) -> None:  # fmt: skip
     """A role of one warp, whose `rings` divide the channels. The one that loads the keys asks for the next tile.
 
-    What is used as V needs `landed`: for each ring, barriers on which the loader waits for a KV tile that it must clean.
+    What is used as V needs `landed`: for each ring, barriers on which the loader awaits a KV tile that it must clean.
     `beside` is None, or a second (cache, buffers) that fills with the first ring.
     """
     tile, index, item, cleaned = take_tile(tiles, 0), 0, 0, gl.to_tensor(0)
@@ -236,23 +236,30 @@ def _widened(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def widen(tiles: Tiles, narrow: Ring, wide: Ring, C: gl.constexpr) -> None:
-    """A role of two warps. It turns float8 tiles into the queries' dtype, which holds each value exactly."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [2, 1], [0, 1])
+def _widen_tile(narrow: Ring, wide: Ring, item: gl.tensor, C: gl.constexpr) -> None:
+    COLUMNS: gl.constexpr = blocks(wide) * wide.data.shape[2] // 64
+    RUN: gl.constexpr = 64 if COLUMNS <= 2 else 32  # rows; a thread holds up to 64 bytes of them
+    layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1])
+    source, target = wait_full(narrow, item), wait_empty(wide, item)
+    for i in range(rolled(C.keys // RUN)):
+        columns: gl.tuple = ()
+        for j in gl.static_range(COLUMNS):
+            columns += (column_runs(narrow, source, j // 2, RUN, i).slice(j % 2 * 64, 64, dim=1).load(layout),)
+        for j in gl.static_range(COLUMNS):
+            column_runs(wide, target, j, RUN, i).store(_widened(columns[j], wide.data.dtype))
+    publish()
+    signal(wide.full, target)
+    signal(narrow.empty, source)
+
+
+@gluon.jit
+def widen(tiles: Tiles, narrow_k: Ring, k: Ring, narrow_v: Ring, v: Ring, C: gl.constexpr) -> None:
+    """A role of four warps. It turns float8 tiles into 16-bit ones, which hold each value exactly."""
     steps, index, item = take_tile(tiles, 0).steps, 0, 0
     while steps > 0:
         for _ in range(steps):
-            source, target = wait_full(narrow, item), wait_empty(wide, item)
-            for i in range(rolled(C.keys // _WIDENED_ROWS)):
-                halves: gl.tuple = ()
-                for j in gl.static_range(blocks(wide) * wide.data.shape[2] // 64):
-                    run = column_runs(narrow, source, j // 2, _WIDENED_ROWS, i)
-                    halves += (run.slice(j % 2 * 64, 64, dim=1).load(layout),)
-                for j in gl.static_range(len(halves)):
-                    column_runs(wide, target, j, _WIDENED_ROWS, i).store(_widened(halves[j], wide.data.dtype))
-            publish()
-            signal(wide.full, target)
-            signal(narrow.empty, source)
+            _widen_tile(narrow_k, k, item, C)
+            _widen_tile(narrow_v, v, item, C)
             item += 1
         index += 1
         steps = take_tile(tiles, index).steps

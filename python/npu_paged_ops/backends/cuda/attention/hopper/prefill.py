@@ -3,7 +3,7 @@
     schedule        1 warp        claims the next tile
     stream_queries  1 warp        loads Q
     _load           1 warp each   loads K or V
-    widen           2 warps each  converts K or V, if the cache is float8
+    widen           4 warps       converts K and V, if the cache is float8
     _attend         4 warps each  two or three consumers of 64 rows, which take turns on the tensor cores (ping-pong)
 
 A consumer's step issues this KV tile's Q K^T and the previous KV tile's P V, then runs the softmax while they and the
@@ -21,7 +21,7 @@ from ..problem import Numbers
 from . import operand, softmax
 from .loaders import stream_boxes, stream_rows, widen
 from .queries import stream_queries
-from .results import finish_rows, write_output, write_piece
+from .results import finish_rows, join_legs, write_output, write_piece
 from .rings import (
     PLAIN,
     Ring,
@@ -89,7 +89,7 @@ def _multiply(
     """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
     # Not visibly constant: hoisted from the loops, the 16 descriptors of a wide head's queries would spill.
     q_slot += item >> 31 if C.d > 192 else 0
-    p = operand.as_operand(p, rings.q.data.dtype, acc)
+    p = operand.as_operand(p, rings.v.data.dtype, acc)
     k_slot = wait_full(rings.k, item, has_k)
     if C.box == 1 and not C.narrow_stages:  # wgmma sees what cp.async wrote only after a fence
         wait_full(rings.v, item - 1, has_v)
@@ -117,7 +117,7 @@ def _weigh(
     release(rings.v, v_slot, True)
     operand.keep_order(item)
     weights, sums = softmax.weigh(weights, sums, C.early_keys, C.keys, f.score, C)
-    return operand.pack(weights, rings.q.data.dtype, acc), acc, sums
+    return operand.pack(weights, rings.v.data.dtype, acc), acc, sums
 
 
 @gluon.jit
@@ -171,7 +171,7 @@ def _optimistic_steps(
                 scores, sums, decay, moved = softmax.follow(scores, sums, f.score, C)
                 careful = gl.to_tensor(True)
                 weights, sums = softmax.weigh(scores, sums, 0, C.keys, f.score, C)
-                p = operand.pack(weights, rings.q.data.dtype, acc)
+                p = operand.pack(weights, rings.v.data.dtype, acc)
             acc *= softmax.per_row(decay, acc)
     return (p, acc, sums), careful
 
@@ -206,7 +206,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
     # Start as if after a tile of one step, so that filling the pipeline needs no code of its own.
     nothing = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     acc = gl.zeros([ROWS, C.value_width], gl.float32, mma_layout(C.product_width))
-    p = operand.between_tiles(operand.pack(nothing, rings.q.data.dtype, acc))
+    p = operand.between_tiles(operand.pack(nothing, rings.v.data.dtype, acc))
     factor = n.score_factor
     peak, _, total = softmax.no_sums(nothing, factor, C)
     index, item, steps_before, careful = 0, 0, 1, gl.to_tensor(False)
@@ -230,15 +230,19 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         weights, sums = softmax.weigh(weights, sums, EARLY_KEYS, C.keys, f.score, C)
         acc = hopper.warpgroup_mma_wait(0, [pending])
         release(rings.v, v_slot, has_v)
-        p = operand.between_tiles(operand.pack(weights, rings.q.data.dtype, acc))
+        p = operand.between_tiles(operand.pack(weights, rings.v.data.dtype, acc))
         if has_v:
             ended = softmax.end(peak, total, f.score if t.k_scale is None else factor, C)
-            _write(t, s, n, reread_tile(rings.tiles, index - 1), acc, ended, CONSUMER, C)
+            finished = reread_tile(rings.tiles, index - 1)
+            if C.leg_steps:
+                acc, ended = join_legs(t, n, finished, CONSUMER * ROWS, acc, ended, C)
+            if C.leg_steps == 0 or finished.goes_on == 0:
+                _write(t, s, n, finished, acc, ended, CONSUMER, C)
 
         start, stop = clear_steps(t, n, tile, CONSUMER * ROWS, C)
         start = gl.maximum(gl.minimum(start, tile.steps), 1)
         stop = gl.maximum(stop, start)
-        state = operand.within_tile(p, rings.q.data.dtype, acc), acc, sums
+        state = operand.within_tile(p, rings.v.data.dtype, acc), acc, sums
         state = _steps(t, s, n, f, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
         if C.optimistic:
             state, careful = _optimistic_steps(
@@ -270,14 +274,16 @@ def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tenso
     declare_vote()
     dtype: gl.constexpr = t.query.dtype.element_ty
     LOADERS: gl.constexpr = 32 if C.box == 1 else 1  # threads that say when their copies have landed
-    WIDENERS: gl.constexpr = 2 if C.narrow_stages else 0
+    FLOAT8: gl.constexpr = C.narrow_stages > 0
     q = new_tile_ring(dtype, C.query_stages * C.consumers, ROWS, C.d, 32, 1)
-    k = new_tile_ring(dtype, C.stages, C.keys, C.d, 1 if WIDENERS else LOADERS, C.consumers)
-    v = new_tile_ring(dtype, C.stages, C.keys, C.value_width, 1 if WIDENERS else LOADERS, C.consumers)
-    if WIDENERS:
+    k = new_tile_ring(dtype, C.stages, C.keys, C.d, 1 if FLOAT8 else LOADERS, C.consumers)
+    v = new_tile_ring(
+        gl.float16 if FLOAT8 else dtype, C.stages, C.keys, C.value_width, 1 if FLOAT8 else LOADERS, C.consumers
+    )
+    if FLOAT8:
         loaded_k = new_tile_ring(gl.float8e4nv, C.narrow_stages, C.keys, C.d, LOADERS, 1)
         loaded_v = new_tile_ring(gl.float8e4nv, C.narrow_stages, C.keys, C.value_width, LOADERS, 1)
-    tiles = new_tiles(C.consumers + WIDENERS + 3)
+    tiles = new_tiles(C.consumers + (4 if FLOAT8 else 3))
     if C.box == 1:
         k_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)
         v_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)
@@ -289,17 +295,16 @@ def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tenso
     begin(C)
 
     # The first role gets the registers that the others leave: as many as the other consumers.
-    if WIDENERS:
+    if FLOAT8:
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),
             (_attend, (t, s, n, rings, 1, C)),
-            (widen, (tiles, loaded_k, k, C)),
-            (widen, (tiles, loaded_v, v, C)),
+            (widen, (tiles, loaded_k, k, loaded_v, v, C)),
             (_load, (t, s, n, tiles, keys, loaded_k, k_own, False, C)),
             (_load, (t, s, n, tiles, values, loaded_v, v_own, True, C)),
             (stream_queries, (t, s, tiles, q, C)),
             (schedule, (t, s, n, tiles, C)),
-        ], [4, 2, 2, 1, 1, 1, 1], [216, 48, 48, 32, 32, 32, 32])  # fmt: skip
+        ], [4, 4, 1, 1, 1, 1], [216, 48, 32, 32, 32, 32])  # fmt: skip
     elif C.consumers == 2:
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),

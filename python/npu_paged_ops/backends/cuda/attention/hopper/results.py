@@ -1,12 +1,17 @@
 """Writes a tile's result: to the output, or as pieces for `join`."""
 
+import math
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...common import Pointers, Strides, at2
+from ...common import Pointers, Strides, at2, exp, finite
+from ...runtime.gluon import barrier
 from ..problem import Numbers
-from ..results import head_options, normalise, peaks
+from ..results import head_options, normalise, notes, peaks
+from .softmax import per_row
 from .tiles import ROWS, Tile, tile_pointers, tile_rows
+from .work_list import ENTRIES, ENTRY
 
 
 @gluon.jit
@@ -20,6 +25,31 @@ def _within_head(exists: gl.tensor, channel: gl.tensor, x: gl.tensor, C: gl.cons
     if C.dv % x.shape[1] != 0:
         exists &= channel + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :] < C.dv
     return exists
+
+
+@gluon.jit
+def join_legs(
+    t: Pointers, n: Numbers, tile: Tile, first_row: gl.constexpr, acc: gl.tensor, ended: gl.tuple, C: gl.constexpr
+) -> gl.tuple:
+    """Adds the tile's earlier legs to this one, and keeps the sum for the next. They wait after the work list."""
+    peak, total, unit = ended
+    rows = gl.program_id(0) * C.rows + first_row + gl.arange(0, ROWS, peak.type.layout)
+    kept = (notes(t, n, C) + ENTRIES + (n.batch + 1) * ENTRY).to(gl.pointer_type(gl.float32))
+    kept += rows * (C.value_width + 2)
+    accs = per_row(kept, acc) + 2 + gl.arange(0, C.value_width, gl.SliceLayout(0, acc.type.layout))[None, :]
+    resumes = tile.resumes != 0
+    old_peak, old_total = gl.load(kept, resumes, -math.inf), gl.load(kept + 1, resumes, 0.0)
+    new_peak = gl.maximum(peak, old_peak)
+    weight, old_weight = exp(peak - finite(new_peak)), exp(old_peak - finite(new_peak))
+    acc, total = acc * per_row(unit * weight, acc), gl.fma(old_total, old_weight, total * weight)
+    if resumes:
+        acc = gl.fma(gl.load(accs), per_row(old_weight, acc), acc)
+    if tile.goes_on != 0:
+        barrier()  # a row's four lanes have read its peak and total
+        gl.store(accs, acc)
+        gl.store(kept, new_peak)
+        gl.store(kept + 1, total)
+    return acc, (new_peak, total, gl.full_like(unit, 1.0))
 
 
 @gluon.jit

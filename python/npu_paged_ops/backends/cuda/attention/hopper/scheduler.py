@@ -18,7 +18,7 @@ _LEAST_FACTOR = gl.constexpr(2.0**-100)  # stands for a `k_scale` of 0, which wo
 
 @gluon.jit
 def _keys_in_ranges(t: Pointers, s: Strides, n: Numbers, entry: Entry, row: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """The last four fields of the tile at `row`. A query that sees nothing does not widen the keys to read."""
+    """`Tile.oldest` to `Tile.clear_stop`. A query that sees nothing does not widen the keys to read."""
     zeros = gl.zeros([32], gl.int32, WARP)
     oldest, stop, clear_start, clear_stop = zeros + entry.kv_len, zeros, zeros, zeros + entry.kv_len
     last = gl.minimum((row + C.rows - 1) // C.group, entry.q_len - 1)
@@ -68,8 +68,29 @@ def _find_tile(
         span = span[0], gl.minimum(span[1], kv_len), span[2], span[3]
     return Tile(
         gl.maximum(high - low, 1), gl.maximum(first + high - 1, 0), entry.seq, kv_head, row, entry.q_start, entry.q_len,
-        kv_len, entry.first_piece + split, entry.splits, channel, _factor_bits(t, s, n, kv_head), *span,
+        kv_len, entry.first_piece + split, entry.splits, channel, _factor_bits(t, s, n, kv_head), *span, 0, 0,
     )  # fmt: skip
+
+
+@gluon.jit
+def _post_legs(tiles: Tiles, posted: gl.tensor, tile: Tile, C: gl.constexpr) -> gl.tensor:
+    """Tensor cores truncate the small terms of a large sum, by 0.3% of it over 128k keys. Legs keep the sums short.
+
+    They end at fixed keys, so that a row's bits do not depend on its tile. Returns the new count of `posted` ones.
+    """
+    first, last = tile.last_kv_tile + 1 - tile.steps, tile.last_kv_tile
+    while last >= first:
+        low = gl.maximum(last // C.leg_steps * C.leg_steps, first)
+        flags = (last < tile.last_kv_tile).to(gl.int32), (low > first).to(gl.int32)
+        _post(tiles, posted, (last + 1 - low, last) + tile[2:-2] + flags)  # noqa: RUF005
+        posted, last = posted + 1, low - 1
+    return posted
+
+
+@gluon.jit
+def _post(tiles: Tiles, posted: gl.tensor, fields: gl.tuple) -> None:
+    post(tiles, posted, fields)
+    mbarrier.wait(tiles.claim.index(0), posted & 1)  # until the loader wants another
 
 
 @gluon.jit
@@ -87,8 +108,11 @@ def schedule(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.constexpr)
             for i in gl.static_range(ENTRY):
                 fields += (gl.load(header + ENTRIES + place * ENTRY + i),)
             entry = Entry(*fields)
-            post(tiles, posted, _find_tile(t, s, n, entry, item - entry.first_item, channel, C))
-            mbarrier.wait(tiles.claim.index(0), posted & 1)  # until the loader wants another
-            posted += 1
+            tile = _find_tile(t, s, n, entry, item - entry.first_item, channel, C)
+            if C.leg_steps:
+                posted = _post_legs(tiles, posted, tile, C)
+            else:
+                _post(tiles, posted, tile)
+                posted += 1
             claimed = gl.num_programs(0) + gl.atomic_add(header + CLAIMED, 1, sem="relaxed")
     post(tiles, posted, (0,))

@@ -20,6 +20,7 @@ from .prefill import prefill
 
 _SPLIT_WAVES = 4  # the scratch has room for this many full pieces an SM
 _LEAST_SPLIT = 512  # keys; no shorter context repays the launch of a join
+_LEG_KEYS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,12 @@ class _Shape:
 @dataclass(frozen=True)
 class _Constants(_Shape, Constants):
     rough_tanh: bool
-    bfloat16: bool
+    bfloat16: bool  # the dtype of the weights, and of V in its ring; or else float16
     invariant: bool
     optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
     rows: int  # in a tile
     early_keys: int  # of a KV tile, weighed while the previous KV tile's P V runs
+    leg_steps: int  # the most that one accumulator sums; 0 for any number
     box: int  # keys in one copy
     value_width: int  # channels of V in an accumulator
     passes: int  # over a tile's keys, each for `value_width` channels
@@ -59,11 +61,8 @@ def _prefill_shape(d: int, value_width: int, float8: bool) -> _Shape:
 
 
 def _constants(call: AttentionProblem, c: Constants) -> _Constants:
-    is_mla, float8, bfloat16 = (
-        call.rope_cache is not None,
-        call.key_cache.itemsize == 1,
-        call.query.dtype == torch.bfloat16,
-    )
+    is_mla, float8 = call.rope_cache is not None, call.key_cache.itemsize == 1
+    bfloat16 = call.value_cache.dtype == torch.bfloat16
     value_width = c.dv if is_mla else min(max(c.dv_padded, 64), 256)
     shape = _Shape(1, 64, 0, 0, 0, 3.0) if is_mla else _prefill_shape(c.d, value_width, float8)
     # Small boxes keep the rows to clean few, which counts in MLA's KV tiles: they are a third of shared memory.
@@ -81,6 +80,7 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         optimistic=optimistic,
         rows=64 * shape.consumers,
         early_keys=0 if shape.consumers == 3 else shape.keys * (3 if optimistic else 4) // 8,
+        leg_steps=_LEG_KEYS // shape.keys if float8 else 0,
         box=box,
         value_width=value_width,
         passes=cdiv(c.dv, value_width),
@@ -123,6 +123,8 @@ def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
         n |= {"sms": sms, "pieces": pieces, "most_items": most_items, "lanes": lanes, "streaming": streaming}
         joiners = min(rows // join_rows + batch, pieces, 2 * sms // lanes) * lanes
         list_size = work_list.ENTRIES.value + (batch + 1) * work_list.ENTRY.value
-        return Work(n, [min(tokens, 1), min(most_items * c.passes, sms), joiners], pieces * (c.dv + 2) + list_size)
+        legs = sms * c.rows * (c.value_width + 2) if c.leg_steps and n["capacity"] > _LEG_KEYS else 0
+        programs = [min(tokens, 1), min(most_items * c.passes, sms), joiners]
+        return Work(n, programs, pieces * (c.dv + 2) + list_size + legs)
 
     return plan_schedule(call, gpu, (kernels, work))

@@ -12,7 +12,7 @@ from .rings import PLAIN, WARP, Ring, new_barriers, new_ring, signal, slot_of, u
 
 ROWS = gl.constexpr(64)  # of a consumer: one wgmma's M
 _CLAIM_AHEAD = gl.constexpr(2)  # KV tiles left to load when the next tile is claimed: any earlier balances worse
-_FIELDS, _SLOTS = gl.constexpr(16), gl.constexpr(4)
+_FIELDS, _PITCH, _SLOTS = gl.constexpr(18), gl.constexpr(20), gl.constexpr(4)
 
 
 class Tile(NamedTuple):
@@ -32,6 +32,8 @@ class Tile(NamedTuple):
     stop: gl.tensor
     clear_start: gl.tensor  # and that all of them see
     clear_stop: gl.tensor
+    resumes: gl.tensor  # where tiles are cut into legs: 1 if another leg came before this one,
+    goes_on: gl.tensor  # and if one follows
 
 
 class Tiles(NamedTuple):
@@ -41,7 +43,7 @@ class Tiles(NamedTuple):
 
 @gluon.jit
 def new_tiles(readers: gl.constexpr) -> Tiles:
-    fields = gl.allocate_shared_memory(gl.int32, [_SLOTS * _FIELDS, 1], PLAIN)
+    fields = gl.allocate_shared_memory(gl.int32, [_SLOTS * _PITCH, 1], PLAIN)
     return Tiles(new_ring(fields, _SLOTS, 1, readers), new_barriers(1, 1))
 
 
@@ -49,7 +51,7 @@ def new_tiles(readers: gl.constexpr) -> Tiles:
 def reread_tile(tiles: Tiles, index: gl.tensor) -> Tile:
     """A tile that this role has not let go of. Reading it again spares the registers that would hold it."""
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    first = slot_of(tiles.ring.full, index) * _FIELDS
+    first = slot_of(tiles.ring.full, index) * _PITCH
     fields: gl.tuple = ()
     for i in gl.static_range(_FIELDS):
         fields += (gl.sum(tiles.ring.data.index(first + i).load(layout), 0),)
@@ -63,7 +65,7 @@ def hold_tile(tiles: Tiles, index: gl.tensor) -> Tile:
     return Tile(
         uniform(x.steps), uniform(x.last_kv_tile), uniform(x.seq), uniform(x.kv_head), uniform(x.row), x.q_start,
         uniform(x.q_len), uniform(x.kv_len), x.piece, x.splits, x.channel, x.factor_bits, x.oldest, x.stop,
-        x.clear_start, x.clear_stop,
+        x.clear_start, x.clear_stop, x.resumes, x.goes_on,
     )  # fmt: skip
 
 
@@ -114,6 +116,6 @@ def tile_pointers(
 def post(tiles: Tiles, index: gl.tensor, fields: gl.tuple) -> None:
     slot = wait_empty(tiles.ring, index)
     for i in gl.static_range(len(fields)):
-        tiles.ring.data.index(slot * _FIELDS + i).store(gl.full([1], fields[i], gl.int32, WARP))
+        tiles.ring.data.index(slot * _PITCH + i).store(gl.full([1], fields[i], gl.int32, WARP))
     barrier()
     mbarrier.arrive(tiles.ring.full.index(slot))
