@@ -160,7 +160,7 @@ def test_a_full_cache_does_not_spill_into_the_next_sequence(backend, length):
     case = small_kvcache_call() | {"cache_seqlens": ints([length, 5])}
     before = snapshot(case)
     if backend.name == "reference":
-        with pytest.raises(IndexError):
+        with pytest.raises(IndexError if length < 0 else ValueError):
             flash_attn.flash_attn_with_kvcache(**case)
     else:
         backend.call(flash_attn.flash_attn_with_kvcache, **case)
@@ -188,6 +188,45 @@ def test_refusals_name_the_argument(change, error):
     with pytest.raises(error, match=rf"\b{next(iter(change))}\b"):
         flash_attn.flash_attn_with_kvcache(**case)
     assert_unchanged(case, before)
+
+
+@pytest.mark.parametrize("queries", [1, 2])
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        (lambda q: {"q": torch.cat([q, q[:, :, :1]], 2)}, ValueError, "query must have a multiple"),
+        (lambda q: {"q": q[..., :8]}, ValueError, "query must have the head size"),
+        (lambda q: {"q": q.float()}, TypeError, "dtype of query"),
+        (lambda q: {"softmax_scale": math.inf}, ValueError, "scale"),
+        (lambda q: {"alibi_slopes": torch.ones(3)}, ValueError, "alibi_slopes"),
+        (lambda q: {"alibi_slopes": torch.ones(3, 2)}, ValueError, "alibi_slopes"),
+        (lambda q: {"alibi_slopes": torch.ones(2, requires_grad=True)}, RuntimeError, "alibi_slopes"),
+    ],
+)
+def test_nothing_is_appended_for_an_attention_that_is_refused(backend, queries, change, error, words):
+    case = small_kvcache_call() | {"q": randn(2, queries, 2, D)}
+    case |= change(case["q"])
+    before = snapshot(case)
+    with pytest.raises(error, match=words):
+        backend.call(flash_attn.flash_attn_with_kvcache, **case)
+    assert_unchanged(case, before)
+
+
+def test_nor_for_a_bad_page_that_only_attention_reads(backend, monkeypatch):
+    monkeypatch.setenv("NPU_PAGED_OPS_CHECK", "1")
+    case = small_kvcache_call() | {"cache_seqlens": ints([9, 5]), "block_table": ints([[7, 0], [1, 1]])}
+    before = snapshot(case)
+    with pytest.raises(IndexError, match="block_table"):
+        backend.call(flash_attn.flash_attn_with_kvcache, **case)
+    assert_unchanged(case, before)
+
+
+def test_an_append_compiles():
+    case = small_kvcache_call()
+    compiled = snapshot(case)
+    out = torch.compile(flash_attn.flash_attn_with_kvcache, backend="aot_eager", fullgraph=True)(**compiled)
+    oracle.assert_same_bits(out, flash_attn.flash_attn_with_kvcache(**case))
+    assert_unchanged(compiled, case)
 
 
 def test_dropout_and_gradients_are_refused():

@@ -81,6 +81,7 @@ def ring_mla(
     else:
         rows, written = batch.tokens, batch.rows_with_keys()
     new_out, new_lse = _partial_result(("output", "softmax_lse"), output, softmax_lse, q_nope, value, rows)
+    _checks.writable("softmax_lse", softmax_lse)
     previous = _partial_result(("pre_out", "prev_lse"), pre_out, prev_lse, q_nope, value, rows) if merges else None
 
     query = torch.cat([q_nope[:rows], q_rope[:rows]], dim=2)

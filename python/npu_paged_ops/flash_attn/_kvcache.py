@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npu_paged_ops.flash_attn._options import Sides, alibi_options, by_sequence, even_offsets, packed, score_options
 from npu_paged_ops.ops import _arguments, _checks
-from npu_paged_ops.ops.attention import paged_decode, paged_prefill
+from npu_paged_ops.ops.attention import attend, rehearse
 from npu_paged_ops.ops.cache import paged_cache_store
 from npu_paged_ops.ops.rope import rope
 
@@ -51,8 +51,8 @@ def flash_attn_with_kvcache(
     lengths = _lengths(q, capacity if cache_seqlens is None else cache_seqlens)
     first_keys = None if cache_leftpad is None else _per_sequence("cache_leftpad", cache_leftpad, q)
     options = score_options(softmax_scale, softcap)
-    options["return_lse"] = bool(return_softmax_lse)
 
+    appended = None
     if k is not None and v is not None:
         key, value = packed("k", k), packed("v", v)
         _checks.same_size("batch size", "k", len(k), "q", batch)
@@ -63,7 +63,7 @@ def flash_attn_with_kvcache(
             turns = lengths[:, None].expand(-1, queries) if sides == (None, None) else _counting_from(lengths, queries)
             query = rope(query, turns.flatten(), rotary_cos, rotary_sin, style=style)
             key = rope(key, positions.flatten(), rotary_cos, rotary_sin, style=style)
-        paged_cache_store(key, value, k_cache, v_cache, _slots(table, positions, k_cache))
+        appended = key, value, k_cache, v_cache, _slots(table, positions, k_cache)
         lengths = lengths + k.shape[1]
 
     def places() -> tuple[Tensor, Tensor]:
@@ -72,15 +72,21 @@ def flash_attn_with_kvcache(
 
     options |= alibi_options(alibi_slopes, batch, q.shape[2], capacity, places)
     if queries == 1 and first_keys is None:
-        window = None if sides.left is None else sides.left + 1
-        result = paged_decode(query, k_cache, v_cache, table, lengths, window=window, **options)
+        options["window"] = None if sides.left is None else sides.left + 1
     else:
-        options |= sides.options(places)
+        options |= sides.options(places) | {"cu_seqlens_q": even_offsets(q)}
         if first_keys is not None:
             unpadded = torch.stack([first_keys, lengths], 1).repeat_interleave(queries, 0)
             options["key_ranges"] = options.get("key_ranges", unpadded).clamp(min=unpadded[:, :1])
-        result = paged_prefill(query, k_cache, v_cache, table, lengths, even_offsets(q), **options)
-    return by_sequence(q, *result) if return_softmax_lse else result.unflatten(0, q.shape[:2])
+    out = options["out"] = query.new_empty((*query.shape[:2], *v_cache.shape[3:]))
+    lse = options["lse"] = query.new_empty(query.shape[:2], dtype=torch.float32) if return_softmax_lse else None
+
+    tensors = query, k_cache, v_cache, table, lengths
+    if appended is not None:
+        rehearse(tensors, options)
+        paged_cache_store(*appended)
+    attend(tensors, options)
+    return out.unflatten(0, q.shape[:2]) if lse is None else by_sequence(q, out, lse)
 
 
 def _per_sequence(name: str, x: Tensor, q: Tensor) -> Tensor:

@@ -36,15 +36,26 @@ def scatter(
         _cache.store(key, key_cache, slot_mapping, value, value_cache)
         return
     _checks.same_device({"key": key, "value": value, "key_cache": key_cache, "value_cache": value_cache})
-    parts = _nz("key", key, key_cache), _nz("value", value, value_cache)
+    parts = {"key": _nz("key", key, key_cache), "value": _nz("value", value, value_cache)}
     _checks.same_size("token count", "value", len(value), "key", len(key))
     _checks.same_dtype("value", value, "key", key)
-    if parts[1][1].shape[:2] != parts[0][1].shape[:2]:
+    if parts["value"][1].shape[:2] != parts["key"][1].shape[:2]:
         raise ValueError(f"value_cache must have the blocks of key_cache, got shape {list(value_cache.shape)}")
-    for name, x in (("key_cache", key_cache), ("value", value), ("slot_mapping", slot_mapping)):
-        _overlap.refuse("value_cache", value_cache, name, x)
-    slots = _lengths.on_device("slot_mapping", slot_mapping, key_cache.device)
-    for rows, cache in parts:  # one each, as they may differ in their number of runs
+    _store_each(parts, _lengths.on_device("slot_mapping", slot_mapping, key_cache.device))
+
+
+def _store_each(parts: dict[str, tuple[Tensor, Tensor]], slots: Tensor) -> None:
+    """NZ caches may differ in their number of runs, so each takes a call. Both are judged before either is written."""
+    tensors = {"slot_mapping": slots}
+    for name, (rows, cache) in parts.items():
+        tensors |= {name: rows, f"{name}_cache": cache}
+    for name in ("key_cache", "value_cache"):
+        _checks.cache(name, tensors[name], "NHD")
+        _checks.writable(name, tensors[name])
+        for other, x in tensors.items():
+            if other != name and not torch.compiler.is_compiling():  # a traced tensor has no address
+                _overlap.refuse(name, tensors[name], other, x)
+    for rows, cache in parts.values():
         paged_cache_store(rows, None, cache, None, slots)
 
 
@@ -135,8 +146,8 @@ def mla_store(
     rows = [x.view(-1, 1, x.shape[3]) for x in (rope, latent)]
     if "NZ" in cache_mode:
         caches = _as_nz("k_cache", k_cache), _as_nz("ckv_cache", ckv_cache)
-        for x, cache in zip(rows, caches, strict=True):
-            paged_cache_store(x.view(-1, *cache.shape[2:]), None, cache, None, slots)
+        key, value = ((x.view(-1, *cache.shape[2:]), cache) for x, cache in zip(rows, caches, strict=True))
+        _store_each({"key": key, "value": value}, slots)
     else:
         paged_cache_store(rows[0], rows[1], k_cache, ckv_cache, slots)
     return k_cache, ckv_cache, rope, latent

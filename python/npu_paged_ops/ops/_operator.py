@@ -26,14 +26,17 @@ class Operator:
     `call_type` is a NamedTuple of the arguments. `check` judges shapes, dtypes and options without reading
     data, and `check_values` reads the indices. `check_values` and the backends see every cache as [N,P,Hk,D].
     `axes` says which sizes may change without another `check`. The `alternating` caches may take turns in one pool.
+    One that `rehearses` another, by name, raises all that a call of that would, and computes nothing.
     """
 
     def __init__(
         self, schema: str, call_type: Any, check: Callable[[Any], None], check_values: Callable[[Any], None] | None,
         axes: Callable[[Any], Axes], in_place: _overlap.InPlace | None = None, alternating: Collection[str] = (),
+        rehearses: str | None = None,
     ) -> None:  # fmt: skip
         self._name, overload = _LIBRARY.define(schema), torch._C.parse_schema(schema).overload_name
         self._check, self._check_values, self._sharing = check, check_values, (in_place or {}, alternating)
+        self._rehearses = rehearses
         self.overload = getattr(getattr(torch.ops.npu_paged_ops, self._name), overload or "default")
         self._schema = Schema.of(self.overload._schema, call_type, axes)
         self._written = [argument.name for argument in self.overload._schema.arguments if argument.is_write]
@@ -72,12 +75,13 @@ class Operator:
         _limits.check(tensors)
         safe_size, guard = _limits.safe_size(tensors), _overlap.Guard(tensors, self._written, *self._sharing)
         backend, watched = load(), _autograd.watcher(call, schema.names, self._written)
-        serve = backend.prepare(backend.kernel_for(self._name, call).function, call, schema)
+        serve = backend.prepare(backend.kernel_for(self._rehearses or self._name, call).function, call, schema)
 
         def family(args: tuple[Any, ...], geometry: Geometry) -> Runner:
             if max(geometry.sizes) >= safe_size:
                 _limits.check(schema.tensors(as_nhd(schema.parse(*args))))
-            run = functools.partial(watched, guard.around(serve(args, geometry), geometry))
+            run = serve(args, geometry)
+            run = functools.partial(watched, guard.around((lambda *_: None) if self._rehearses else run, geometry))
             return functools.partial(self._check_then, run) if backend.checks_values else run
 
         return family

@@ -281,18 +281,21 @@ def _axes(call: AttentionProblem) -> Axes:
     return Axes(rows + caches, [*tables, "bias"])
 
 
-_OPERATOR = Operator(
-    "paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, "
+_PARAMETERS = (
+    "(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, "
     "Tensor? cu_seqlens_q, Tensor? value_block_table, Tensor? sinks, Tensor? alibi_slopes, Tensor? bias, "
     "Tensor? key_ranges, Tensor? tree_mask, Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, Tensor(b!)? lse, "
     "float? k_scale_number, float? v_scale_number, float? scale, SymInt? window, float? softcap, bool causal, "
-    "bool batch_invariant, str kv_layout) -> ()",
-    AttentionProblem,
-    _check,
-    check_values,
-    _axes,
-).overload
+    "bool batch_invariant, str kv_layout) -> ()"
+)
+_OPERATOR = Operator(f"paged_attention{_PARAMETERS}", AttentionProblem, _check, check_values, _axes).overload
 attend = _arguments.by_name(_OPERATOR, AttentionProblem._field_defaults)
+
+# For an adapter that writes to the cache first, and so must know that its attention will not be refused.
+_REHEARSAL = Operator(
+    f"rehearse_attention{_PARAMETERS}", AttentionProblem, _check, check_values, _axes, rehearses="paged_attention"
+).overload
+rehearse = _arguments.by_name(_REHEARSAL, AttentionProblem._field_defaults)
 
 # The dispatcher charges for every argument, None too. Most decode calls have no option, and this halves their bill.
 _PLAIN_DECODE = Operator(
