@@ -118,6 +118,17 @@ def test_keys_padded_on_the_left(backend):
     check(backend, case, lambda b, i, j, n, m: ~mask[i, j + 23 - m], **padding, atten_mask=mask)
 
 
+@each_rule
+def test_padded_keys_that_all_sequences_fill(backend, options, sees):
+    check(backend, Case([4, 4], [20, 20], "BSND"), sees, **options)
+
+
+def test_a_mask_narrower_than_the_padded_keys(backend):
+    case, mask = Case([3, 2], [9, 20], "BSND"), torch.rand(3, 20) < 0.3
+    case.arguments |= {"key": laid_out(case.k, "BSND", padded_to=25), "value": laid_out(case.v, "BSND", padded_to=25)}
+    check(backend, case, lambda b, i, j, n, m: ~mask[i, j], atten_mask=mask)
+
+
 @pytest.mark.parametrize(
     "lengths", [None, [], [20], [20, 20, 7], (20, 20), np.array([20, 20]), ints([20, 20])], ids=repr
 )

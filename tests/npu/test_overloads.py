@@ -1,9 +1,8 @@
-"""What holds for every overload: fake kernels, compilation, no ignored argument, and the work that a call does."""
+"""What holds for every overload: fake kernels, compilation, and no ignored argument."""
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_paged_ops import npu
@@ -12,7 +11,7 @@ from tests.atb.common import assert_succeeded, python
 from tests.cases import ints, randn
 from tests.npu import test_cache, test_sparse
 from tests.npu.common import Case, as_fusion, as_v2, renamed
-from tests.npu.test_fused import CAUSAL, MLA, RULES, V1
+from tests.npu.test_fused import V1
 
 FUSED = "npu_fused_infer_attention_score"
 ENTRIES = {entry.overload: entry for entry in npu._ADAPTERS}
@@ -132,39 +131,6 @@ def test_a_write_counts_as_an_in_place_change(overload):
     ENTRIES[overload].operator()(**arguments)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-class Work(TorchDispatchMode):
-    """The operators that would take time on a device."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if not func.is_view and "empty" not in func.name():
-            self.calls.append((func.name(), dict(zip((x.name for x in func._schema.arguments), args, strict=False))))
-        return func(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize(
-    ("queries", "layout", "settings", "options"),
-    [
-        ([1, 1], "TND", {"cache": 3}, CAUSAL),
-        ([1, 1], "BSH", {"cache": 3}, {}),
-        ([1, 1], "BNSD_NBSD", {"cache": 4, **MLA}, {}),
-        ([3, 2], "TND_NTD", {"cache": 4, **MLA}, CAUSAL),
-        *[([9, 1], "TND", {"cache": 3}, RULES[rule][0]) for rule in RULES],
-    ],
-)
-def test_a_paged_batch_is_one_call_with_no_bias_and_no_copy(queries, layout, settings, options):
-    arguments = Case(queries, [19, 33], layout, **settings).arguments | options
-    query, key, value = (arguments.pop(name) for name in ("query", "key", "value"))
-    with Work() as work:
-        ENTRIES[FUSED].adapter(query, key, value, **arguments)
-    ((name, call),) = work.calls
-    assert name.startswith("npu_paged_ops::") and call.get("bias") is None
-    assert call.get("key_cache", call.get("latent_cache")).data_ptr() == key.data_ptr()
 
 
 def test_the_defaults_are_the_vendors():

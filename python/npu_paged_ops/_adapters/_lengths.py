@@ -3,6 +3,7 @@
 Arithmetic on them is NumPy's, so that it launches nothing.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -54,6 +55,13 @@ def places(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return sequences, np.arange(len(sequences)) - offsets(lengths)[sequences]
 
 
+@functools.lru_cache(maxsize=16)
+def _uploaded(data: bytes, dtype: type, shape: tuple[int, ...], device: torch.device, stream: int) -> Tensor:
+    """A model's layers repeat their lengths, so only the first pays for a copy. Only its stream waits for that."""
+    values: np.ndarray = np.frombuffer(data, dtype).reshape(shape)
+    return torch.from_numpy(values.copy()).to(device, non_blocking=True)
+
+
 class Batch:
     """The query and key counts of each sequence, on the host. Without `query_lens`, each has one query."""
 
@@ -67,16 +75,29 @@ class Batch:
         self.longest = int(self.key_lens.max(initial=0))
 
     def upload(self, values: np.ndarray, dtype: type = np.int32) -> Tensor:
-        return torch.from_numpy(values.astype(dtype)).to(self.device, non_blocking=True)
+        """The result may be shared with other calls, so nothing may write to it."""
+        values = values.astype(dtype)
+        if self.device.type == "cpu":
+            return torch.from_numpy(values)
+        stream = torch.accelerator.current_stream(self.device)
+        return _uploaded(values.tobytes(), dtype, values.shape, self.device, stream.stream_id)
 
     def context_lens(self) -> Tensor:
         return self.upload(self.key_lens)
 
     def lengths(self) -> tuple[Tensor, Tensor]:
-        """A prefill's `context_lens` and `cu_seqlens_q`, in one copy. Both start on a multiple of 16 bytes."""
-        gap = np.zeros(-self.size % 4, np.int64)
-        both = self.upload(np.concatenate([self.key_lens, gap, offsets(self.query_lens)]))
-        return both[: self.size], both[self.size + len(gap) :]
+        """A prefill's `context_lens` and `cu_seqlens_q`."""
+        return self._upload_both(self.key_lens, offsets(self.query_lens))
+
+    def offsets(self) -> tuple[Tensor, Tensor]:
+        """An unpaged call's `cu_seqlens_q` and `cu_seqlens_k`."""
+        return self._upload_both(offsets(self.query_lens), offsets(self.key_lens))
+
+    def _upload_both(self, first: np.ndarray, second: np.ndarray) -> tuple[Tensor, Tensor]:
+        """In one copy. Both start on a multiple of 16 bytes."""
+        gap = np.zeros(-len(first) % 4, np.int64)
+        both = self.upload(np.concatenate([first, gap, second]))
+        return both[: len(first)], both[len(first) + len(gap) :]
 
     def positions(self) -> np.ndarray:
         """Of each packed query, when a sequence's queries are its last tokens."""
@@ -105,8 +126,3 @@ class Batch:
         """A table in which a sequence may come several times, or not at all."""
         table = block_table.long() if block_table.dtype == torch.uint32 else block_table
         return table.index_select(0, self.upload(sequences))
-
-    def own_table(self, page: int) -> tuple[np.ndarray, int]:
-        """A block table, and its block count, for a temporary cache that holds the sequences one after another."""
-        starts = offsets(-(-self.key_lens // page))
-        return starts[:-1, None] + np.arange(-(-self.longest // page)), int(starts[-1])

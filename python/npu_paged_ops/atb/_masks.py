@@ -1,4 +1,4 @@
-"""The vendor's masks as the `bias` of our attention: [T, H or 1, keys], added to the scores."""
+"""The vendor's masks as the options of our attention. A `bias` is [T, H or 1, keys], added to the scores."""
 
 import math
 
@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_paged_ops._adapters import _layouts, _lengths
+from npu_paged_ops._adapters import _layouts, _lengths, _rules
 from npu_paged_ops._adapters._lengths import Batch
+from npu_paged_ops._adapters._rules import Rule
 from npu_paged_ops.ops import _checks
 
 _TILE = 128  # the vendor's compressed masks describe tiles of this many queries and keys
@@ -33,6 +34,20 @@ def per_query(mask: Tensor, query: Tensor, batch: Batch) -> Tensor:
     return _layouts.dense(mask[: batch.tokens, None])
 
 
+def added(mask: Tensor, batch: Batch, rows: np.ndarray | None = None) -> Rule:
+    """Of an additive [rows, keys] mask. Packed query t takes its row `rows[t]`, or else t.
+
+    A prefill's mask is read, which syncs, since most say no more than a range of keys for each query.
+    """
+    if batch.longest and batch.query_lens.max() > 1:
+        mask = mask[:, : batch.longest]
+        if (ranges := _rules.runs(mask == 0, mask <= _HIDING)) is not None:
+            ranges, lengths = ranges if rows is None else ranges[rows], np.repeat(batch.key_lens, batch.query_lens)
+            if ((ranges[:, 0] < lengths) | (lengths == 0)).all():  # -10000 on all of a query's keys hides none
+                return _rules.of_packed(ranges, batch)
+    return Rule(bias=_layouts.dense(mask if rows is None else mask.index_select(0, batch.upload(rows)))[:, None])
+
+
 def is_causal(bias: Tensor, batch: Batch) -> bool:
     """Whether a `per_query` bias says no more than causality does. Reads it on the host."""
     values = bias.cpu()[:, 0, : batch.longest].float().numpy()
@@ -50,7 +65,7 @@ def per_head(mask: Tensor, query: Tensor, batch: Batch) -> Tensor:
     return _layouts.dense(rows[: batch.size, :, 0]).expand(batch.size, -1, -1)
 
 
-def top_left(mask: Tensor, query: Tensor, batch: Batch) -> Tensor:
+def top_left(mask: Tensor, query: Tensor, batch: Batch) -> Rule:
     """[S, S] or [B, S, S], of which each sequence reads the top-left corner."""
     most, planes = int(batch.query_lens.max(initial=0)), mask[None] if mask.dim() == 2 else mask
     fits = planes.dim() == 3 and len(planes) in (1, batch.size)
@@ -58,7 +73,7 @@ def top_left(mask: Tensor, query: Tensor, batch: Batch) -> Tensor:
     _check(mask, query, fits, f"[{most}, {batch.longest}] or [{batch.size}, {most}, {batch.longest}], or larger")
     corners = _one_hides(planes[:, :most, : batch.longest]).flatten(0, 1)
     sequences, indices = _lengths.places(batch.query_lens)
-    return corners.index_select(0, batch.upload(indices + (sequences * most if len(planes) > 1 else 0)))[:, None]
+    return added(corners, batch, indices + (sequences * most if len(planes) > 1 else 0))
 
 
 def diagonal_tiles(mask: Tensor, query: Tensor, batch: Batch) -> Tensor | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_paged_ops._adapters import _layouts, _lengths, _paging
+from npu_paged_ops._adapters import _joined, _layouts, _lengths
 from npu_paged_ops._adapters._lengths import Batch
 from npu_paged_ops._adapters._table import Entry, no_workspace
 from npu_paged_ops.atb import _masks
@@ -154,6 +154,6 @@ def _with_bias(
     _checks.shape("k_rope", k_rope, (*ctkv.shape[:3], k_rope.shape[3]), "ctkv")
     _checks.shape("q_rope", q_rope, (*q_nope.shape[:2], k_rope.shape[3]), "q_nope and k_rope")
 
-    cache, own_table = _paging.joined(ctkv, k_rope, table, batch)
-    call = (torch.cat([q_nope, q_rope], dim=2), cache, cache[..., :latent], batch.upload(own_table), *batch.lengths())
+    cache, own_table = _joined.cache_and_table(ctkv, k_rope, table, batch)
+    call = (torch.cat([q_nope, q_rope], dim=2), cache, cache[..., :latent], own_table, *batch.lengths())
     return paged_prefill(*call, causal=False, bias=bias, **options)

@@ -119,7 +119,7 @@ def _masking(mask_type: int, mask: Tensor | None, slopes: Tensor | None, query: 
     if mask is None:
         raise ValueError("mask must be a tensor with this mask_type, got None")
     if mask_type == _ADDED:
-        return {"causal": False, "bias": _masks.per_query(mask, query, batch)}
+        return _masks.added(_masks.per_query(mask, query, batch)[:, 0], batch).options(batch, len(query))
     if mask_type == _TRIANGLE:
         return {"bias": _masks.diagonal_tiles(mask, query, batch)}
     return _masks.alibi(mask, slopes, query, batch)

@@ -1,4 +1,4 @@
-"""Attention over packed keys and values, which are stored in a temporary paged cache first."""
+"""Attention over packed keys and values."""
 
 import functools
 from collections.abc import Sequence
@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_paged_ops._adapters import _layouts, _lengths, _paging
+from npu_paged_ops._adapters import _layouts, _lengths, _rules
 from npu_paged_ops._adapters._lengths import Batch
+from npu_paged_ops._adapters._rules import Rule
 from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.atb import _masks
 from npu_paged_ops.ops import _checks
-from npu_paged_ops.ops.attention import paged_prefill
+from npu_paged_ops.ops.varlen import varlen_attention
 
 _RING = (
     "Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor value, Tensor mask, Tensor seqlen, "
@@ -21,7 +22,7 @@ _RING = (
     "str? kernel_type=None, str? mask_type=None, str? input_layout=None, str? calc_type=None"
 )
 _RING_NAMES = {
-    "query": "q_nope", "key_cache": "k_nope", "value_cache": "value", "scale": "qk_scale", "seq_len": "seqlen",
+    "query": "q_nope", "key": "k_nope", "scale": "qk_scale", "seq_len": "seqlen",
     "context_lens": "seqlen", "num_kv_heads": "kv_head_num", "out": "output",
 }  # fmt: skip
 
@@ -32,7 +33,7 @@ _flash = functools.partial(
     Entry,
     "atb",
     host_lengths=["seq_len"],
-    names={"key_cache": "key", "value_cache": "value", "scale": "scale_value", "context_lens": "seq_len"},
+    names={"scale": "scale_value", "context_lens": "seq_len"},
 )
 
 
@@ -46,11 +47,10 @@ def flash_attention(
     batch = _batch(seq_len, query.device)
     query = _rows("query", _layouts.dense(query), "num_heads", num_heads, batch.tokens)
     out = _rows("out", out, "num_heads", query.shape[1], batch.tokens)
-    keys, values, table = _paged({"key": key}, value, query, num_kv_heads, batch)
-    bias = None if mask is None else _masks.top_left(mask, query, batch)
-    options: dict[str, Any] = {"causal": False, "scale": scale_value, "bias": bias}
+    key, value = _keys({"key": key, "value": value}, query, num_kv_heads, batch)
+    options = (Rule() if mask is None else _masks.top_left(mask, query, batch)).options(batch, len(query))
     with _layouts.writing("out", out, batch.rows_with_keys()) as result:
-        paged_prefill(query, keys, values, batch.upload(table), *batch.lengths(), out=result, **options)
+        varlen_attention(query, key, value, *batch.offsets(), scale=scale_value, out=result, **options)
 
 
 def _ring_results(q_nope: Tensor, value: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
@@ -85,12 +85,11 @@ def ring_mla(
     previous = _partial_result(("pre_out", "prev_lse"), pre_out, prev_lse, q_nope, value, rows) if merges else None
 
     query = torch.cat([q_nope[:rows], q_rope[:rows]], dim=2)
-    key_cache, value_cache, table = _paged({"k_nope": k_nope, "k_rope": k_rope}, value, query, kv_head_num, batch)
-    if causal:
-        batch, table = _aligned_top_left(batch, table)
-    call = (query, key_cache, value_cache, batch.upload(table), *batch.lengths())
+    *key_parts, value = _keys({"k_nope": k_nope, "k_rope": k_rope, "value": value}, query, kv_head_num, batch)
+    call = (query, torch.cat(key_parts, dim=2), value, *batch.offsets())
+    options = (_from_the_top_left(batch) if causal else Rule()).options(batch, rows)
     with _layouts.writing("output", new_out, written) as out, _layouts.writing("softmax_lse", new_lse, written) as lse:
-        part = paged_prefill(*call, causal=causal, scale=qk_scale, out=None if merges else out, return_lse=True)
+        part = varlen_attention(*call, scale=qk_scale, out=None if merges else out, return_lse=True, **options)
         if previous is None:
             lse.copy_(part[1])
         else:  # the private operator, because it can write over one of its parts
@@ -123,16 +122,10 @@ def _partial_result(
     return out[:rows], lse.T[:rows]
 
 
-def _aligned_top_left(batch: Batch, table: np.ndarray) -> tuple[Batch, np.ndarray]:
-    """Sequences whose bottom-right causality is this batch's top-left one, where query i sees keys 0..i.
-
-    The first min(q, kv) queries and keys are a square, on which the two agree. Each query after them sees every key,
-    as it does when it is a sequence by itself.
-    """
-    square = np.where(batch.key_lens > 0, np.minimum(batch.query_lens, batch.key_lens), batch.query_lens)
-    sequences, indices = _lengths.places(1 + batch.query_lens - square)
-    key_lens = np.minimum(square, batch.key_lens)[sequences]
-    return Batch(np.where(indices == 0, square[sequences], 1), key_lens, batch.device), table[sequences]
+def _from_the_top_left(batch: Batch) -> Rule:
+    """Query i sees keys 0..i."""
+    _, indices = _lengths.places(batch.query_lens)
+    return _rules.of_packed(np.stack([np.zeros_like(indices), indices + 1], 1), batch)
 
 
 def _batch(seq_len: Tensor, device: torch.device) -> Batch:
@@ -147,15 +140,13 @@ def _rows(name: str, x: Tensor, heads_name: str, heads: int, count: int) -> Tens
     return _layouts.first_rows(name, _layouts.by_head(name, x, heads_name, heads), count, "seq_len")
 
 
-def _paged(
-    key_parts: dict[str, Tensor], value: Tensor, query: Tensor, kv_heads: int, batch: Batch
-) -> tuple[Tensor, Tensor, np.ndarray]:
-    """A key cache that holds the parts side by side, a value cache, and their block table."""
+def _keys(tensors: dict[str, Tensor], query: Tensor, kv_heads: int, batch: Batch) -> list[Tensor]:
+    """The rows in use, as [Tk, Hk, D]."""
     kv_heads = kv_heads or query.shape[1]
     parts = []
-    for name, x in {**key_parts, "value": value}.items():
+    for name, x in tensors.items():
         _layouts.refuse_int8(name, x)
         _checks.same_device({"query": query, name: x})
         _checks.same_dtype(name, x, "query", query)
         parts.append(_rows(name, _layouts.dense(x), "num_kv_heads", kv_heads, int(batch.key_lens.sum())))
-    return _paging.copied(parts[:-1], parts[-1], batch, _lengths.offsets(batch.key_lens))
+    return parts

@@ -9,15 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_paged_ops._adapters import _layouts, _lengths, _paging
+from npu_paged_ops._adapters import _joined, _layouts
 from npu_paged_ops._adapters._lengths import Batch
+from npu_paged_ops._adapters._rules import Rule
 from npu_paged_ops.npu import _axes, _sequences
 from npu_paged_ops.npu._axes import Layout
-from npu_paged_ops.npu._masks import Masks, Rows, Rule
+from npu_paged_ops.npu._masks import Masks, Rows
 from npu_paged_ops.npu._sequences import Counts
-from npu_paged_ops.ops import _checks
-from npu_paged_ops.ops.attention import paged_decode, paged_prefill
-from npu_paged_ops.ops.mla import mla_decode
+from npu_paged_ops.ops import _checks, attention, varlen
 
 # What this module's errors, and those of our operators, call the arguments of fused attention.
 NAMES = {
@@ -123,11 +122,11 @@ class Attention:
 
     def output(self) -> Tensor:
         out = self.new_output()
-        self.run(out, return_lse=False)
+        self.run(out)
         return out
 
-    def run(self, out: Tensor, *, return_lse: bool) -> Tensor | None:
-        """Fills `out`. The LSE is ours, as [B, S, H], with B = 1 if packed."""
+    def run(self, out: Tensor, lse: Tensor | None = None) -> bool:
+        """Fills `out`, and our LSE as [B, S, H, 1], with B = 1 if packed. True means that this has no -inf."""
         _checks.same_device({"query": self.query, "out": out})
         _checks.same_dtype("out", out, "query", self.query)
         _checks.shape("out", out, self._output_shape(), "query, value and input_layout")
@@ -137,15 +136,25 @@ class Attention:
             masks = masks.for_one_query()
         elif first_keys is not None and masks.sparse_mode == 0:  # the vendor then applies no band
             masks = Masks(masks.atten_mask, pse_shift=masks.pse_shift)
-        rule = masks.rule(Rows(queries[0], self.batch, self._stride, first_keys))
+        rows = Rows(queries[0], self.batch, self._stride, first_keys)
+        rule = masks.rule(rows)
 
-        with _as_rows(_axes.as_bsnd("out", out, self.layout.out, "num_heads", self.num_heads)) as rows:
-            options = {"scale": self.scale, "out": rows, "return_lse": return_lse}
+        out = _axes.as_bsnd("out", out, self.layout.out, "num_heads", self.num_heads)
+        with _as_rows(out) as out_rows, contextlib.nullcontext() if lse is None else _as_rows(lse) as lse_rows:
+            options = {"scale": self.scale, "out": out_rows, "lse": None if lse_rows is None else lse_rows[..., 0]}
             if self._is_mla(rule):
-                result = self._mla(queries, rule, options)
+                self._mla(queries, rule, options)
+            elif self._paged:
+                self._over_pages(_side_by_side(queries), rule, options)
             else:
-                result = self._grouped(queries, rule, first_keys, options)
-        return result[1].view(self._queries[0].shape[:3]) if return_lse else None
+                self._unpaged(_side_by_side(queries), rule, rows, options)
+        return lse is not None and self._shows_each_a_key(rule, len(queries[0]))
+
+    def _shows_each_a_key(self, rule: Rule, rows: int) -> bool:
+        batch, bounded = self.batch, rule.causal or rule.window is not None
+        fewest = batch.query_lens if bounded else batch.query_lens > 0
+        plain = rule.bias is None and rule.key_ranges is None
+        return plain and batch.tokens == rows and bool((batch.key_lens >= fewest).all())
 
     def _first_keys(self) -> np.ndarray | None:
         """Where each sequence's keys start, if they are padded on the left. That takes their lengths."""
@@ -170,42 +179,40 @@ class Attention:
         assert self.block_table is not None
         return self.batch.table(self.block_table, self._value.shape[1])
 
-    def _mla(self, queries: list[Tensor], rule: Rule, options: dict[str, Any]) -> Any:
-        batch, sources = _sequences.cut(self.batch, self._stride, top_left=rule.top_left, alone=not rule.causal)
+    def _mla(self, queries: list[Tensor], rule: Rule, options: dict[str, Any]) -> None:
+        batch, sources = _sequences.cut(self.batch, self._stride, alone=not rule.causal)
         table = self._table() if sources is None else batch.rows_of(self._table(), sources)
-        context_lens, cu_seqlens_q = _upload(batch, len(queries[0]))
-        (q_nope, q_rope), (latent, rope) = queries, self._keys
-        return mla_decode(q_nope, q_rope, latent, rope, table, context_lens, cu_seqlens_q=cu_seqlens_q, **options)
+        torch.ops.npu_paged_ops.mla_decode(
+            *queries, *self._keys, table, *_upload(batch, len(queries[0])), k_scale=None, scale_cache=None,
+            k_scale_number=None, batch_invariant=False, **options,
+        )  # fmt: skip
 
-    def _grouped(
-        self, queries: list[Tensor], rule: Rule, first_keys: np.ndarray | None, options: dict[str, Any]
-    ) -> Any:
-        keys, values, tables = self._caches(first_keys)
-        batch, sources = _sequences.cut(self.batch, self._stride, top_left=rule.top_left, alone=False)
+    def _over_pages(self, query: Tensor, rule: Rule, options: dict[str, Any]) -> None:
+        keys, tables = self._keys[0], [self._table()]
+        if self.key_rope is not None:
+            keys, table = _joined.cache_and_table(keys, self._keys[1], tables[0], self.batch)
+            tables.insert(0, table)
+        batch, sources = _sequences.cut(self.batch, self._stride, alone=False)
         table, *value_table = tables if sources is None else [batch.rows_of(x, sources) for x in tables]
-        query = queries[0] if len(queries) == 1 else torch.cat(queries, dim=2)
         context_lens, cu_seqlens_q = _upload(batch, len(query)) if rule.key_ranges is None else batch.lengths()
-        options |= {"window": rule.window, "bias": rule.bias, "sinks": self.learnable_sink}
+        options |= rule.options(batch, len(query)) | {"sinks": self.learnable_sink, "cu_seqlens_q": cu_seqlens_q}
+        options["causal"] |= cu_seqlens_q is None  # as `paged_decode` is
         options["value_block_table"] = value_table[0] if value_table else None
-        if cu_seqlens_q is None:
-            return paged_decode(query, keys, values, table, context_lens, **options)
-        options |= {"causal": rule.causal, "key_ranges": rule.key_ranges}
-        return paged_prefill(query, keys, values, table, context_lens, cu_seqlens_q, **options)
+        attention.attend((query, keys, self._value, table, context_lens), options)
 
-    def _caches(self, first_keys: np.ndarray | None) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Whole keys and values in pages, and their table, or one each."""
-        batch = self.batch
-        if self._paged and self.key_rope is None:
-            return self._keys[0], self._value, [self._table()]
-        if self._paged:
-            keys, table = _paging.joined(self._keys[0], self._keys[1], self._table(), batch)
-            return keys, self._value, [batch.upload(table), self._table()]
-        starts = (
-            _lengths.offsets(batch.key_lens) if self.layout.packed else np.arange(batch.size) * self._value.shape[1]
-        )
+    def _unpaged(self, query: Tensor, rule: Rule, rows: Rows, options: dict[str, Any]) -> None:
+        """A padded sequence keeps all its rows, and the rule hides its padding."""
         *parts, value = (_layouts.dense(x.flatten(0, 1)) for x in (*self._keys, self._value))
-        keys, values, table = _paging.copied(parts, value, batch, starts if first_keys is None else starts + first_keys)
-        return keys, values, [batch.upload(table)]
+        batch, keys = self.batch, self._value.shape[1]
+        if self._stride is not None and (batch.tokens, batch.key_lens.sum()) != (len(query), len(value)):
+            batch = Batch([self._stride] * batch.size, [keys] * batch.size, batch.device)
+            rule = rows.among(keys, rule)
+        options |= rule.options(batch, len(query)) | {"sinks": self.learnable_sink}
+        varlen.attend((query, _side_by_side(parts), value, *batch.offsets()), options)
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
 
 
 def _upload(batch: Batch, rows: int) -> tuple[Tensor, Tensor | None]:
@@ -217,7 +224,7 @@ def _upload(batch: Batch, rows: int) -> tuple[Tensor, Tensor | None]:
 def _as_rows(out: Tensor) -> Iterator[Tensor]:
     """[B * S, H, Dv] for our operators to fill: a view of [B, S, H, Dv] where the strides allow one."""
     batch, tokens, heads, size = out.shape
-    if out.stride(3) == 1 and (batch == 1 or tokens == 1 or out.stride(0) == tokens * out.stride(1)):
+    if (size == 1 or out.stride(3) == 1) and (batch == 1 or tokens == 1 or out.stride(0) == tokens * out.stride(1)):
         yield out.flatten(0, 1)
         return
     _checks.writable("out", out)

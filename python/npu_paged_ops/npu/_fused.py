@@ -83,10 +83,10 @@ def _attend(
         _checks.writable("out[1]", out[1])
         _overlap.refuse("out[1]", out[1], "out[0]", out[0])
 
-    lse = call.run(out[0], return_lse=softmax_lse_flag)
-    if lse is not None:  # the vendor's is +inf where a row sees no key
-        lse = lse[0] if layout.packed else lse.transpose(1, 2)
-        torch.nan_to_num(lse, math.nan, math.inf, math.inf, out=out[1][..., 0])
+    if not softmax_lse_flag:
+        call.run(out[0])
+    elif not call.run(out[0], out[1][None] if layout.packed else out[1].transpose(1, 2)):
+        out[1].nan_to_num_(math.nan, math.inf, math.inf)  # the vendor's is +inf where a row sees no key
     return out[0], out[1]
 
 

@@ -79,8 +79,9 @@ def fusion_attention(
     call = Attention(query, key, value, layout, head_num, kv_heads, scale, masks, *lengths, has_decode_kernel=False)
 
     results = _results(query, key, value, head_num, input_layout)
-    lse = call.run(results[0], return_lse=True)
-    assert lse is not None
+    rows = _axes.as_bsnd("query", query, layout.query, "head_num", head_num).shape[:3]
+    lse = query.new_empty(rows, dtype=torch.float32)
+    call.run(results[0], lse[..., None])
     if not layout.packed:
         lse = lse.transpose(1, 2)
     else:

@@ -7,22 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_paged_ops._adapters import _lengths
+from npu_paged_ops._adapters import _lengths, _rules
 from npu_paged_ops._adapters._lengths import Batch
+from npu_paged_ops._adapters._rules import Rule
 from npu_paged_ops.ops import _checks
 
 UNBOUNDED = (1 << 31) - 1
 _LONGEST = 1 << 30  # no context reaches it
 _SIDE = 2048  # of the compressed mask, a triangle that serves every length and is never read
 _FULL, _MASK_ONLY, _TOP_LEFT, _BOTTOM_RIGHT, _BAND = range(5)
-
-
-class Rule(NamedTuple):
-    causal: bool = False
-    top_left: bool = False  # how `causal` is aligned
-    window: int | None = None
-    key_ranges: Tensor | None = None
-    bias: Tensor | None = None
 
 
 class Rows:
@@ -40,7 +33,7 @@ class Rows:
         return np.pad(sequences, unowned), np.pad(indices, unowned)
 
     def read(self, name: str, x: Tensor) -> Tensor:
-        """[T, H or 1, longest context] from [B or 1, H or 1, S, Skv], whose leading axes may be missing."""
+        """[T, H or 1, up to the last key] from [B or 1, H or 1, S, Skv], whose leading axes may be missing."""
         batch, heads, (sequences, indices) = self.batch, self.query.shape[1], self.places()
         first_keys = np.zeros_like(batch.key_lens) if self._first_keys is None else self._first_keys
         queries, keys = int(indices.max(initial=0)) + 1, int((first_keys + batch.key_lens).max(initial=0))
@@ -58,19 +51,43 @@ class Rows:
             )
         _checks.same_device({"query": self.query, name: x})
         places = batch.upload(np.stack([sequences * (len(planes) > 1), indices]), np.int64)
-        rows = planes[..., :keys][places[0], :, places[1]]
-        if self._first_keys is None:
-            return rows.contiguous()
-        columns = batch.upload(first_keys[sequences, None, None], np.int64)
-        columns = columns + torch.arange(batch.longest, device=batch.device)
-        return rows.gather(2, columns.clamp(max=keys - 1).expand(-1, rows.shape[1], -1))
+        return planes[..., :keys][places[0], :, places[1]].contiguous()
 
-    def band(self, before: int, after: int, *, top_left: bool) -> Tensor:
-        """Key ranges, from `before` behind each query to `after` ahead of it."""
+    def band(self, before: int, after: int, *, top_left: bool) -> np.ndarray:
+        """Key ranges, from `before` behind each query to `after` ahead of it. Padding sees nothing."""
         sequences, indices = self.places()
-        positions = indices if top_left else indices + (self.batch.key_lens - self.batch.query_lens)[sequences]
+        queries, keys = self.batch.query_lens[sequences], self.batch.key_lens[sequences]
+        positions = indices if top_left else indices + keys - queries
         before, after = (min(max(x, -UNBOUNDED), UNBOUNDED) for x in (before, after))
-        return self.batch.upload(np.stack([positions - before, positions + after + 1], 1), np.int64)
+        return np.stack([positions - before, positions + after + 1]).clip(0, keys * (indices < queries)).T
+
+    def showing(self, key_ranges: np.ndarray) -> Rule:
+        """The simplest rule for them."""
+        sequences, indices = self.places()
+        queries, keys = self.batch.query_lens[sequences], self.batch.key_lens[sequences]
+        live = indices < queries
+        return Rule.of(key_ranges, np.where(live, indices + keys - queries, -1), keys * live)
+
+    def runs(self, hidden: Tensor) -> np.ndarray | None:
+        """The key ranges of a prefill's mask, if it says no more than those. That syncs."""
+        worth_it = hidden.shape[1] == 1 and self._first_keys is None and self.batch.query_lens.max() > 1
+        return _rules.runs(~hidden[:, 0]) if worth_it else None
+
+    def among(self, keys: int, rule: Rule) -> Rule:
+        """The same rule, where each sequence owns all `keys` rows of its padded keys."""
+        reach = UNBOUNDED if rule.window is None else rule.window - 1
+        ranges = self.band(reach, 0 if rule.causal else reach, top_left=False)
+        ranges = ranges if rule.key_ranges is None else _common(ranges, rule.key_ranges)
+        if self._first_keys is not None:
+            ranges = ranges + self._first_keys[self.places()[0], None]
+        bias = rule.bias
+        if bias is not None and bias.shape[2] < keys:
+            bias = torch.nn.functional.pad(bias, (0, keys - bias.shape[2]))
+        return Rule(key_ranges=ranges, bias=bias)
+
+
+def _common(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.stack([np.maximum(a[:, 0], b[:, 0]), np.minimum(a[:, 1], b[:, 1])], 1)
 
 
 class Masks(NamedTuple):
@@ -120,16 +137,20 @@ class Masks(NamedTuple):
         mode, before, after = self.sparse_mode, self.pre_tokens, self.next_tokens
         if self.atten_mask is None:
             return Rule(), None
-        if mode in (_TOP_LEFT, _BOTTOM_RIGHT):
-            return Rule(causal=True, top_left=mode == _TOP_LEFT), None
+        if mode == _BOTTOM_RIGHT:
+            return Rule(causal=True), None
+        if mode == _TOP_LEFT:
+            return rows.showing(rows.band(UNBOUNDED, 0, top_left=True)), None
         if mode == _BAND:
             reach = max(int(rows.batch.query_lens.max()) - 1, 0)  # no query has more keys ahead of it
             if before >= 0 and min(after, reach) in (0, min(before, reach)):
                 return Rule(causal=min(after, reach) == 0, window=before + 1 if before < _LONGEST else None), None
             return Rule(key_ranges=rows.band(before, after, top_left=False)), None
-        banded = mode == _FULL and min(before, after) < _LONGEST
         hidden = rows.read("atten_mask", self.atten_mask) != 0
-        return Rule(key_ranges=rows.band(before, after, top_left=True) if banded else None), hidden
+        band = rows.band(before, after, top_left=True) if mode == _FULL and min(before, after) < _LONGEST else None
+        if (runs := rows.runs(hidden)) is None:
+            return Rule(key_ranges=band), hidden
+        return rows.showing(runs if band is None else _common(runs, band)), None
 
 
 def _is_compressed(mask: Tensor) -> bool:

@@ -49,19 +49,18 @@ def _each(name: str, given: Counts, size: int, most: int | None) -> np.ndarray:
     return lengths
 
 
-def cut(batch: Batch, stride: int | None, *, top_left: bool, alone: bool) -> tuple[Batch, np.ndarray | None]:
-    """A batch for packed, bottom-right attention, and the sequence that each of its own comes from, if it differs.
+def cut(batch: Batch, stride: int | None, *, alone: bool) -> tuple[Batch, np.ndarray | None]:
+    """A batch for packed attention over pages, and the sequence that each of its own comes from, if it differs.
 
-    A sequence becomes a leading run of queries, then queries that are each `alone` and so see all its keys, then
-    its padding up to `stride` rows, which sees none. Under `top_left` causality the run is a square, where the two
-    alignments agree.
+    A sequence becomes its queries, together or each `alone` so that it sees all keys, and then its padding up to
+    `stride` rows, which sees none.
     """
     queries, keys = batch.query_lens, batch.key_lens
-    run = np.minimum(queries, keys) if top_left else np.where(queries > 1, 0, queries) if alone else queries
-    run_keys, padding = run if top_left else keys, (queries if stride is None else stride) - queries
+    run = np.where(queries > 1, 0, queries) if alone else queries
+    padding = (queries if stride is None else stride) - queries
     if (run == queries).all() and not padding.any():
-        return (Batch(queries, run_keys, batch.device) if top_left else batch), None
+        return batch, None
     parts, _ = _lengths.places(np.stack([run > 0, queries - run, padding > 0], 1).ravel())
     counts = np.stack([run, np.ones_like(run), padding], 1).ravel()
-    lengths = np.stack([run_keys, keys, np.zeros_like(keys)], 1).ravel()
+    lengths = np.stack([keys, keys, np.zeros_like(keys)], 1).ravel()
     return Batch(counts[parts], lengths[parts], batch.device), parts // 3

@@ -44,7 +44,7 @@ def varlen_attention(
     out = _limits.new_output("query", query, (*query.shape[:2], *value.shape[2:])) if out is None else out
     return_lse = _arguments.flag("return_lse", return_lse)
     lse = _limits.new_output("query", query, query.shape[:2], torch.float32) if return_lse else None
-    _attend(tensors, {
+    attend(tensors, {
         "sinks": sinks, "alibi_slopes": alibi_slopes, "bias": bias, "key_ranges": key_ranges, "out": out, "lse": lse,
         "scale": scale, "window": window, "softcap": softcap, "causal": causal, "batch_invariant": batch_invariant,
     })  # fmt: skip
@@ -118,4 +118,4 @@ _OPERATOR = Operator(
         [["query", "out", "lse", "bias", "key_ranges"], ["key", "value"], ["cu_seqlens_q", "cu_seqlens_k"]], ["bias"]
     ),
 ).overload
-_attend = _arguments.by_name(_OPERATOR, AttentionProblem._field_defaults)
+attend = _arguments.by_name(_OPERATOR, AttentionProblem._field_defaults)

@@ -1,0 +1,45 @@
+"""The vendor's masks as the options of our attention, whose kernels skip hidden keys. A bias has them all scored."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu_paged_ops._adapters._lengths import Batch
+
+
+class Rule(NamedTuple):
+    causal: bool = False
+    window: int | None = None
+    key_ranges: np.ndarray | None = None  # [rows, 2]
+    bias: Tensor | None = None
+
+    @classmethod
+    def of(cls, key_ranges: np.ndarray, positions: np.ndarray, lengths: np.ndarray) -> "Rule":
+        """The simplest that shows these ranges to queries at `positions` in contexts of `lengths`."""
+        lo, hi = key_ranges.T.clip(0, lengths)
+        window = int((hi - lo).max(initial=1)) if lo.any() else None
+        firsts = 0 if window is None else (positions + 1 - window).clip(min=0)
+        if (hi == (positions + 1).clip(min=0)).all() and (lo == firsts).all():
+            return cls(causal=True, window=window)
+        return cls() if window is None and (hi == lengths).all() else cls(key_ranges=np.stack([lo, hi], 1))
+
+    def options(self, batch: Batch, rows: int) -> dict[str, Any]:
+        """For a query of that many rows, of which the last may belong to no sequence."""
+        ranges = self.key_ranges
+        uploaded = None if ranges is None else batch.upload(np.pad(ranges, ((0, rows - len(ranges)), (0, 0))))
+        return self._asdict() | {"key_ranges": uploaded}
+
+
+def of_packed(key_ranges: np.ndarray, batch: Batch) -> Rule:
+    return Rule.of(key_ranges, batch.positions(), np.repeat(batch.key_lens, batch.query_lens))
+
+
+def runs(shown: Tensor, hidden: Tensor | None = None) -> np.ndarray | None:
+    """[rows, 2], if each row of the bool [rows, keys] shows one run of keys, and has all others `hidden`. It syncs."""
+    keys, counts = shown.shape[1], shown.sum(1)
+    lo, hi = shown.view(torch.uint8).argmax(1), keys - shown.flip(1).view(torch.uint8).argmax(1)  # of the first 1
+    judged = counts if hidden is None else keys - hidden.sum(1)
+    found = torch.stack([lo, hi, counts, judged], 1).cpu().numpy()
+    return found[:, :2] if (found[:, 2:] == found[:, 1:2] - found[:, :1]).all() else None

@@ -1,0 +1,158 @@
+"""What an attention adapter launches: our operator, with a mask that it has, and nothing else that it could spare."""
+
+import math
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from npu_paged_ops import atb
+from npu_paged_ops._adapters import _lengths
+from tests import oracle
+from tests.atb.common import assert_rows, paged_call
+from tests.atb.test_unpaged import expected_of, flash_call, ring_call
+from tests.backend import Mirror, never, only
+from tests.cases import ints
+from tests.npu.common import Case
+from tests.npu.test_fused import CAUSAL, MLA, RULES
+from tests.npu.test_overloads import ENTRIES, FUSED
+
+pytestmark = never("interpreter")
+ADAPTERS = {entry.overload: entry for entry in atb._ADAPTERS} | ENTRIES
+
+
+class Work(TorchDispatchMode):
+    """The operators that would take time on a device."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view and not any(word in func.name() for word in ("empty", "get_npu_format")):
+            named = dict(zip((x.name for x in func._schema.arguments), args, strict=False), **kwargs or {})
+            self.calls.append((func.name(), named))
+        return func(*args, **kwargs or {})
+
+    def names(self):
+        return [name for name, _ in self.calls]
+
+    def ours(self):
+        (call,) = [call for name, call in self.calls if name.startswith("npu_paged_ops::")]
+        return call
+
+    def masks(self):
+        call = self.ours()
+        return {name for name in ("window", "key_ranges", "bias") if call[name] is not None} | (
+            {"causal"} if call["causal"] else set()
+        )
+
+
+def work_of(overload, arguments):
+    with Work() as work:
+        work.result = ADAPTERS[overload].adapter(**arguments)
+    return work
+
+
+@pytest.mark.parametrize(
+    ("queries", "layout", "settings", "options"),
+    [
+        ([1, 1], "TND", {"cache": 3}, CAUSAL),
+        ([1, 1], "BSH", {"cache": 3}, {}),
+        ([1, 1], "BNSD_NBSD", {"cache": 4, **MLA}, {}),
+        ([3, 2], "TND_NTD", {"cache": 4, **MLA}, CAUSAL | {"softmax_lse_flag": True}),
+        *[([9, 1], "TND", {"cache": cache}, CAUSAL | {"softmax_lse_flag": True}) for cache in (3, None)],
+        *[([9, 1], "TND", {"cache": cache}, RULES[rule][0]) for rule in RULES for cache in (3, None)],
+        ([9, 1], "BSND", {}, CAUSAL),
+    ],
+)
+@pytest.mark.parametrize("overload", [FUSED, f"{FUSED}.out"])
+def test_a_layer_is_one_call_with_no_bias_and_no_copy(backend, overload, queries, layout, settings, options):
+    case = Case(queries, [19, 33], layout, **settings)
+    arguments = Mirror(backend.device)(
+        case.arguments | options | ({} if overload == FUSED else {"out": case.outputs()})
+    )
+    work_of(overload, arguments)  # the first layer
+    work = work_of(overload, arguments)
+    call = work.ours()
+    assert len(work.calls) == 1 and call.get("bias") is None
+    keys = next(call[name] for name in ("key", "key_cache", "latent_cache") if name in call)
+    assert keys.data_ptr() == arguments["key"].data_ptr()
+
+
+@only("cuda", "ascend")
+@pytest.mark.parametrize("cache", [3, None])
+def test_new_lengths_or_another_stream_take_one_copy(backend, cache):
+    _lengths._uploaded.cache_clear()
+    module = torch.get_device_module(backend.device)
+    other = module.Stream()
+    for keys, stream in (([19, 33], None), ([20, 33], None), ([20, 33], other)):
+        case = Case([9, 1], keys, cache=cache)
+        arguments = Mirror(backend.device)(case.arguments)
+        module.synchronize()
+        with module.stream(stream):
+            work = work_of(FUSED, arguments)
+            oracle.assert_attention(work.result[0].cpu(), case.expected())
+        assert len(work.calls) == 2 and work.names()[0] == "aten::_to_copy"
+
+
+# What query i of a context's last tokens sees, and the options that must say so.
+MASKS = {
+    "triangle": (lambda i, j: j <= i, {"causal"}),
+    "window": (lambda i, j: (j <= i) & (j > i - 5), {"causal", "window"}),
+    "nothing hidden": (lambda i, j: j + i >= 0, set()),
+    "chunks": (lambda i, j: j // 8 == i // 8, {"key_ranges"}),
+    "a hole": (lambda i, j: (j <= i) & (j != 1), {"bias"}),
+}
+each_mask = pytest.mark.parametrize(("sees", "masks"), MASKS.values(), ids=MASKS)
+LENGTHS, PLACES = [33, 2, 17], torch.arange(40)
+
+
+def through(backend, overload, arguments):
+    return backend.call(work_of, overload, arguments)
+
+
+@each_mask
+def test_a_full_mask_becomes_the_option_that_says_the_same(backend, sees, masks):
+    case = Case(LENGTHS, LENGTHS)
+    work = through(backend, FUSED, case.arguments | {"atten_mask": ~sees(PLACES[:, None], PLACES)})
+    oracle.assert_attention(work.result[0].cpu(), case.expected(lambda b, i, j, n, m: sees(i, j)))
+    assert work.masks() == masks
+
+
+@each_mask
+@pytest.mark.parametrize("hiding", [-math.inf, -10000.0])
+def test_so_does_that_of_flash_attention(backend, sees, masks, hiding):
+    mask, arguments = torch.where(sees(PLACES[:, None], PLACES), 0, hiding), flash_call(LENGTHS, LENGTHS)
+    work = through(backend, "_npu_flash_attention", arguments | {"mask": mask, "seq_len": ints(LENGTHS)})
+    tensors = (arguments[name] for name in ("query", "key", "value"))
+    assert_rows(arguments["out"], expected_of(*tensors, LENGTHS, LENGTHS, [mask] * 3))
+    assert work.masks() == masks and "npu_paged_ops::varlen_attention" in work.names()
+
+
+@each_mask
+def test_and_that_of_splitfuse(backend, sees, masks):
+    case, vendor = paged_call([33, 20], [7, 1])
+    mask = torch.where(sees(torch.tensor([*range(26, 33), 19])[:, None], PLACES), 0, -10000.0)
+    work = through(backend, "_npu_paged_attention_splitfuse", vendor | {"mask": mask})
+    assert_rows(vendor["out"], oracle.paged_prefill(**case, causal=False, bias=mask[:, None]))
+    assert work.masks() == masks
+
+
+@pytest.mark.parametrize("shown", [slice(0, 0), slice(25, 30)], ids=["no key", "keys of no sequence"])
+def test_a_finite_mask_on_all_of_a_querys_keys_stays_a_bias(backend, shown):
+    """It shifts all scores alike, so the query still sees its keys."""
+    _, vendor = paged_call([33, 20], [2, 1])
+    mask = torch.zeros(3, 33)
+    mask[2] = -10000
+    mask[2, shown] = 0
+    work = through(backend, "_npu_paged_attention_splitfuse", vendor | {"mask": mask})
+    assert work.masks() == {"bias"} and vendor["out"][2].any()
+
+
+@pytest.mark.parametrize(("keys", "masks"), [([5, 2], {"causal"}), ([33, 1], {"key_ranges"})])
+def test_ring_mla_is_causal_from_the_top_left_with_no_bias(backend, keys, masks):
+    arguments, expected = ring_call([5, 2], keys, causal=True)
+    work = through(backend, "npu_ring_mla", arguments)
+    oracle.assert_attention((work.result[0].cpu(), work.result[1].cpu().T), expected)
+    assert work.masks() == masks
