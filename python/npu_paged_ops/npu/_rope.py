@@ -9,7 +9,7 @@ from torch import Tensor
 from npu_paged_ops._adapters import _layouts
 from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.npu import _options
-from npu_paged_ops.ops import _checks, _values
+from npu_paged_ops.ops import _checks
 from npu_paged_ops.ops.rope import rope
 
 _plain = functools.partial(Entry, "npu", plain=True)
@@ -89,28 +89,19 @@ def mrope(
         if x.dim() != 2 or len(x) != len(query) or head_size < 1 or x.shape[1] % head_size != 0:
             raise ValueError(f"{name} must have shape [T, heads * head_size], got {list(x.shape)} and {head_size}")
     cos, sin = _layouts.cos_and_sin(cos_sin_cache)
-    if mrope_section and any(mrope_section):
-        positions, cos, sin = _by_sections(positions, cos_sin_cache, mrope_section, interleaved)
+    axes = _axes(positions, cos.shape[1], mrope_section, interleaved) if mrope_section and any(mrope_section) else None
     heads = (_layouts.dense(x).unflatten(1, (x.shape[1] // head_size, head_size)) for x in (query, key))
-    return tuple(rope(x, positions, cos, sin, style=style).flatten(1) for x in heads)
+    return tuple(rope(x, positions, cos, sin, style=style, axes=axes).flatten(1) for x in heads)
 
 
-def _by_sections(positions: Tensor, table: Tensor, sections: list[int], interleaved: bool) -> tuple[Tensor, ...]:
-    """Positions, cosines and sines for `rope`: a row for each token, whose frequencies come from several positions."""
+def _axes(positions: Tensor, pairs: int, sections: list[int], interleaved: bool) -> Tensor:
+    """The row of `positions` for each frequency. It is made on the device, so that a graph can capture the call."""
     _checks.index("positions", positions, "sections, T")
     _checks.same_size("section count", "positions", len(positions), "mrope_section", len(sections))
-    if min(sections) < 0 or sum(sections) != table.shape[1] // 2 or (interleaved and len(sections) != 3):
-        raise ValueError(
-            f"mrope_section must share out {table.shape[1] // 2} frequencies, three ways if interleaved, got {sections}"
-        )
-    positions, last = positions.long(), len(table) - 1
-    if positions.is_cpu:
-        _values.within("positions", positions, 0, last, f"cos_sin_cache has {len(table)} rows", IndexError)
-    inside = positions.clamp(0, last)
-    rows = table[inside].unflatten(2, (2, table.shape[1] // 2))  # [sections, T, 2, R / 2]
+    if min(sections) < 0 or sum(sections) != pairs or (interleaved and len(sections) != 3):
+        raise ValueError(f"mrope_section must share out {pairs} frequencies, three ways if interleaved, got {sections}")
+    axes = torch.zeros(pairs, dtype=torch.int32, device=positions.device)
     for axis in range(1, len(sections)):
         start = sum(sections[:axis])
-        own = slice(axis, 3 * sections[axis], 3) if interleaved else slice(start, start + sections[axis])
-        rows[0, ..., own] = rows[axis, ..., own]
-    tokens = torch.arange(positions.shape[1], device=positions.device)
-    return tokens.masked_fill((inside != positions).any(0), -1), *rows[0].unbind(1)
+        axes[slice(axis, 3 * sections[axis], 3) if interleaved else slice(start, start + sections[axis])].fill_(axis)
+    return axes
