@@ -149,6 +149,7 @@ class Graphs(unittest.TestCase):
                 with mode(), self.subTest(read=read):
                     self.assertRaisesRegex(RuntimeError, "a graph cannot replay", captured, lambda: read(x))  # noqa: B023
                     captured(lambda: read(host))  # noqa: B023
+        self.assertRaisesRegex(RuntimeError, "a graph cannot replay", captured, torch.npu.synchronize)
 
     def test_a_write_that_the_schema_hides_waits_for_the_replay(self):
         query, key, zeros = (torch.full((1, 1, 1, 2), x, device="npu") for x in (1.0, 1.0, 0.0))

@@ -7,6 +7,7 @@ import pytest
 
 from tests.atb.common import assert_succeeded, cpu_and_cuda, python
 from tests.atb.test_run import RUN
+from tests.backend import only
 
 HERE = Path(__file__).parent
 
@@ -22,6 +23,13 @@ def test_what_engines_do_around_the_operators(backend):
 def test_transformers_flash_attention_gives_its_eager_logits(backend):
     pytest.importorskip("transformers")
     assert_succeeded(python(*RUN, "--device", backend.device, HERE / "transformers_script.py"))
+
+
+@only("interpreter", "cuda")
+def test_a_triton_launch_is_replayed_or_refused(backend):
+    process = python(*RUN, "--device", backend.device, HERE / "triton_script.py")
+    assert_succeeded(process)
+    assert re.search(r"Ran 3 tests.*OK", process.stderr, re.DOTALL)
 
 
 def test_a_child_keeps_its_own_sitecustomize_and_may_be_a_launcher(tmp_path):

@@ -10,7 +10,7 @@ import unittest
 import torch
 
 from npu_paged_ops._adapters._table import TABLE, import_namespaces
-from npu_paged_ops._standin import custom_operators, devices, modules, runtime, testing, transfer, vllm_ascend
+from npu_paged_ops._standin import custom_operators, devices, launches, modules, runtime, testing, transfer, vllm_ascend
 from npu_paged_ops._standin.recording import TaskGroup
 
 _ND = 2  # torch_npu's number for the plain format
@@ -48,4 +48,5 @@ def install(device_type: str) -> None:
     modules.add("torch_npu.testing.common_utils", common_utils)
     devices.install(device_type)
     custom_operators.install(device_type)
+    launches.install()
     vllm_ascend.install()

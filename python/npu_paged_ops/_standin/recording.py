@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import DispatchKey, Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_paged_ops._adapters._table import TABLE, Entry
@@ -66,6 +66,9 @@ class Recording(TorchDispatchMode):
         self._before_updated = before_updated
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._addresses_taken = 0
+        self._inside: list[
+            tuple[Call, list[str]]
+        ] = []  # custom operators under way, and the kernels that each launched
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -85,7 +88,7 @@ class Recording(TorchDispatchMode):
         if entry is not None and entry.written:  # not run, which spares a copy of each cache
             result = entry.fake_kernel(*args, **kwargs)
         else:
-            self._overwritten += [(x.detach(), x.clone()) for x in call.written()]
+            self._keep(call)
             result = func(*args, **kwargs)
         if self._before_updated is not None and entry is not None and entry.overload in _UPDATED:
             self._before_updated()
@@ -96,17 +99,40 @@ class Recording(TorchDispatchMode):
             self.groups[-1].append(_held(call._replace(result=result)))
         return result
 
+    def _keep(self, call: Call) -> None:
+        self._overwritten += [(x.detach(), x.clone()) for x in call.written()]
+
     def _look_inside(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """A replay repeats a custom operator's calls, and not its Python."""
+        """A replay repeats a custom operator's calls, and not its Python, unless that may launch kernels of its own."""
         group, first, addresses = self.groups[-1], len(self.groups[-1]), self._addresses_taken
         on_cuda = any(x.is_cuda for x in memory.tensors([args, list(kwargs.values())]))
-        with self:
-            result = func.redispatch(
-                torch.DispatchKeySet(DispatchKey.CUDA if on_cuda else DispatchKey.CPU), *args, **kwargs
-            )
-        if self._addresses_taken > addresses and self.groups[-1] is group:  # so it may launch kernels of its own
-            group[first:] = [_held(Call(func, args, kwargs, result))]
+        self._inside.append((Call(func, args, kwargs, None), []))
+        try:
+            with self:
+                result = func.redispatch(
+                    torch.DispatchKeySet(DispatchKey.CUDA if on_cuda else DispatchKey.CPU), *args, **kwargs
+                )
+        finally:
+            call, launched = self._inside.pop()
+        if self.groups[-1] is not group:
+            if launched:
+                raise _cannot_launch(launched[0], f"in {func.name()}, which has a task group too")
+        elif launched or self._addresses_taken > addresses:
+            group[first:] = [_held(call._replace(result=result))]
         return result
+
+    def launch(self, name: str, start: Callable[[], Any]) -> Any:
+        """Of a Triton kernel. Only an operator says which tensors one writes, and only that can be run again."""
+        if self not in _get_current_dispatch_mode_stack():  # it is in a call that is recorded whole
+            return start()
+        if not self._inside:
+            raise _cannot_launch(name, "outside any operator")
+        call, launched = self._inside[-1]
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            if not launched:
+                self._keep(call)
+            launched.append(name)
+            return start()
 
     def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """For each function of PyTorch's that the script calls, once its device is translated."""
@@ -145,6 +171,13 @@ def _cannot_replay(func: Any) -> RuntimeError:
     name = "item" if func is _aten._local_scalar_dense.default else func.__name__
     return RuntimeError(
         f"{name} reads an NPU tensor on the host, which a graph cannot replay: call it outside the capture"
+    )
+
+
+def _cannot_launch(name: str, where: str) -> RuntimeError:
+    return RuntimeError(
+        f"the Triton kernel {name} is launched {where}, where the stand-in's graph cannot replay it: "
+        "give it a torch.library.custom_op of its own, or launch it outside the capture"
     )
 
 

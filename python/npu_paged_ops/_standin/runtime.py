@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from npu_paged_ops._standin import graphs, replays
+from npu_paged_ops._standin import graphs, recording, replays
 from npu_paged_ops._standin.devices import translate
 from npu_paged_ops._standin.memory import Allocation
 
@@ -36,6 +36,10 @@ def members(device_type: str) -> dict[str, Any]:
     own = _cpu_members() if device_type == "cpu" else _cuda_members()
 
     def synchronize(device: Any = None) -> None:
+        if recording.state.recording is not None:
+            raise RuntimeError(
+                "synchronize waits for the NPU, which a graph cannot replay: call it outside the capture"
+            )
         replays.finish()
         own["synchronize"](device)
 
