@@ -155,17 +155,28 @@ def small_kvcache_call():
     return case | {"cache_seqlens": ints([3, 5])}
 
 
-@pytest.mark.parametrize("length", [8, -1, 2**31 - 1])
+@pytest.mark.parametrize("length", [8, -2, 2**31 - 1])
 def test_a_full_cache_does_not_spill_into_the_next_sequence(backend, length):
     case = small_kvcache_call() | {"cache_seqlens": ints([length, 5])}
     before = snapshot(case)
     if backend.name == "reference":
-        with pytest.raises(IndexError if length < 0 else ValueError):
+        with pytest.raises(ValueError):
             flash_attn.flash_attn_with_kvcache(**case)
     else:
         backend.call(flash_attn.flash_attn_with_kvcache, **case)
         before["k_cache"][1, 5], before["v_cache"][1, 5] = case["k"][1, 0], case["v"][1, 0]
     assert_unchanged(case, before)
+
+
+def test_a_length_of_minus_one_pads_a_decode_batch(backend):
+    """As transformers' continuous batching does, with a row of -1 in the table."""
+    case = small_kvcache_call() | {"cache_seqlens": ints([-1, 5]), "block_table": ints([[-1], [1]])}
+    before = snapshot(case)
+    out = backend.call(flash_attn.flash_attn_with_kvcache, **case)
+    before["k_cache"][1, 5], before["v_cache"][1, 5] = case["k"][1, 0], case["v"][1, 0]
+    assert_unchanged(case, before)
+    oracle.assert_attention(out[1], expected_of(case["q"][1:], before["k_cache"][1:, :6], before["v_cache"][1:, :6]))
+    assert not out[0].any()
 
 
 @pytest.mark.parametrize(

@@ -120,9 +120,11 @@ def _counting_from(firsts: Tensor, count: int) -> Tensor:
 
 
 def _slots(table: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
-    """A position that its row of the table does not hold gets a slot past the cache, which no store writes."""
+    """A negative position is padding, and is skipped. One that its row of the table does not hold gets a slot past
+    the cache, which no store writes."""
     blocks, page = cache.shape[:2]
     width, columns = table.shape[1], positions // page
     ids = torch.nn.functional.pad(table.long(), (0, 1), value=blocks)
     ids = ids.gather(1, torch.where((columns >= 0) & (columns < width), columns, width))
-    return (torch.where((ids >= 0) & (ids < blocks), ids, blocks) * page + positions % page).flatten()
+    slots = torch.where((ids >= 0) & (ids < blocks), ids, blocks) * page + positions % page
+    return slots.masked_fill_(positions < 0, -1).flatten()
