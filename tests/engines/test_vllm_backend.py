@@ -98,17 +98,27 @@ def test_speculative_steps(vllm, start, kind):
 @pytest.mark.parametrize(
     ("kind", "heads", "sharding"),
     [
-        ("grouped", 2, {}),
         ("grouped", 1, {"decode_context_parallel_size": 2, "cp_kv_cache_interleave_size": 4}),
         ("mla", 4, {"decode_context_parallel_size": 2}),
     ],
-    ids=["heads", "context", "mla-context"],
+    ids=["context", "mla-context"],
 )
-def test_two_workers(vllm, start, kind, heads, sharding):
-    """vLLM spawns them, so each finds the backend by the entry point."""
+def test_two_workers_that_share_out_the_context(vllm, start, kind, heads, sharding):
     model = model_of(kind, num_key_value_heads=heads)
     engine = start(model, tensor_parallel_size=2, **sharding)
     assert_agrees(model, generate(vllm, engine, random_prompts(1, 333, 45)))
+
+
+@pytest.mark.parametrize("kind", ["grouped", "mla"])
+def test_two_workers_agree_with_one(vllm, start, kind):
+    """vLLM spawns them, so each finds the backend by the entry point."""
+    model, prompts = model_of(kind), random_prompts(1, 333, 45)
+    two, one = (generate(vllm, start(model, tensor_parallel_size=size), prompts) for size in (2, 1))
+    assert_agrees(model, two)
+    for shared, whole in zip((x.outputs[0] for x in two), (x.outputs[0] for x in one), strict=True):
+        assert len(whole.token_ids) == TOKENS and list(shared.token_ids) == list(whole.token_ids)
+        steps = [[{token: x.logprob for token, x in step.items()} for step in run.logprobs] for run in (shared, whole)]
+        torch.testing.assert_close(*steps, **CLOSE)
 
 
 def test_a_float8_cache_with_scales(vllm, start):
