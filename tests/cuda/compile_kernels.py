@@ -119,6 +119,7 @@ CASES = {
     "mrope": mrope,
 }
 SM_90_CASES = {  # each takes code or settings that no case above does
+    "decode int64": lambda: attention(False, BF16, 128, index=torch.int64),
     "prefill 64": lambda: attention(True, BF16, 64),
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),
     "prefill two-sided": lambda: attention(True, BF16, 128, window=300, causal=False),
@@ -207,6 +208,7 @@ def main():
             "spilled_bytes": max(int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1]) for kernel in kernels),
             "early": [kernel.name for kernel in kernels if touches_memory_early(kernel.asm["ptx"])],
             "tensor_cores": "mma" in ptx,
+            "copies_in_flight": max(map(int, re.findall(r"cp\.async\.wait_group\s+(\d+)", ptx)), default=0),
             "hinted": "L2::cache_hint" in ptx,
             "tf32": "tf32" in ptx,
             "wide_loads": bool(re.search(r"cp\.async\.cg|cp\.async\.bulk|ld\.global\.v4", ptx)),

@@ -69,6 +69,7 @@ def test_hopper_kernels():
     assert (
         reports["prefill masked"]["kernels"] == reports["prefill unpaged"]["kernels"] == ["attend_tiles", "join_tiles"]
     )
+    assert reports["decode int64"]["copies_in_flight"] == reports["decode"]["copies_in_flight"] > 0
     assert reports["prefill invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
     for case in HOPPER_CASES:
         report = reports[case]

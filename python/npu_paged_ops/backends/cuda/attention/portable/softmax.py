@@ -120,9 +120,10 @@ def _page_places(start: tl.tensor, C: tl.constexpr) -> tl.tuple:
 def _block_ids(
     table: tl.tensor, strides: tl.tuple, seq: tl.tensor, start: tl.tensor, stop: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
+    """Their low words. An id that is narrowed after its load makes Triton give up pipelining the whole loop."""
     columns, _ = _page_places(start, C)
-    row = at(table, strides, seq)
-    return tl.load(row + columns.to(tl.int64) * strides[1], columns * C.page < stop.to(tl.uint32), 0).to(tl.uint32)
+    ids = (at(table, strides, seq) + columns.to(tl.int64) * strides[1]).to(tl.pointer_type(tl.uint32))
+    return tl.load(ids, columns * C.page < stop.to(tl.uint32), 0)
 
 
 @triton.jit
