@@ -66,9 +66,8 @@ def test_no_length_of_unpaged_keys_is_compiled_in():
 def test_hopper_kernels():
     reports = compiled(90)
     assert reports["decode"]["hinted"] and reports["mla of several queries"]["hinted"]
-    assert (
-        reports["prefill masked"]["kernels"] == reports["prefill unpaged"]["kernels"] == ["attend_tiles", "join_tiles"]
-    )
+    for case in ("prefill masked", "prefill unpaged"):
+        assert reports[case]["kernels"] == ["list_splits", "attend_tiles", "join_tiles"]
     assert reports["decode int64"]["copies_in_flight"] == reports["decode"]["copies_in_flight"] > 0
     assert reports["prefill invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
     for case in HOPPER_CASES:

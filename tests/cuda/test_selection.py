@@ -68,6 +68,6 @@ def test_check_names_each_kernel_and_why_not_a_faster_one(backend, expects_hoppe
     assert decode == ("attend_shares, join_shares", "")
     if expects_hopper:
         assert (prefill, mla) == (("list_work, prefill, join_work", ""), ("list_work, mla, join_work", ""))
-        assert alibi == ("attend_tiles, join_tiles", "a call without alibi_slopes")
+        assert alibi == ("list_splits, attend_tiles, join_tiles", "a call without alibi_slopes")
     else:
-        assert prefill[0] == "attend_tiles, join_tiles" and all(why for _, why in (prefill, alibi, mla))
+        assert prefill[0] == "list_splits, attend_tiles, join_tiles" and all(why for _, why in (prefill, alibi, mla))

@@ -43,7 +43,7 @@ class Numbers(NamedTuple):
     most_pieces: tl.tensor  # and that it can
     workers: tl.tensor  # its programs for a tile
     sms: tl.tensor
-    most_items: tl.tensor  # in Hopper's work list
+    most_items: tl.tensor  # in Hopper's work list, or in split-KV's
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from ..results import JOIN_REGISTERS, join_lanes
 from . import PLAIN_SCORES
 from .settings import Settings, Shape, choose, share_count, split_count
 from .split_kv import attend_tiles, join_tiles
+from .splits import ENTRY, FINER, HEADER, JOIN, list_splits
 from .stream_k import NOTE, attend_shares, join_shares
 
 _INVARIANT_SPLITS = 32  # enough to fill a GPU with one long sequence of 8 KV heads
@@ -59,6 +60,7 @@ class _Constants(Settings, Constants):
     adds_apart: bool  # tensor cores truncate small terms of a large sum, by 0.3% of it over 128k keys
     late_sum: bool
     never_split: bool
+    may_list: bool  # the device may decide which sequences are split
     least_steps: int  # in a piece of `attend_tiles`
 
 
@@ -106,6 +108,7 @@ def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Setting
         boost=15.0 * (call.value_cache.dtype != torch.bfloat16 and call.query.dtype != torch.float32),
         adds_apart=call.value_cache.itemsize == 1 and call.query.dtype == torch.bfloat16,
         never_split=not settings.by_shares and (short if shape.one_query else call.batch_invariant),
+        may_list=not shape.one_query and not call.batch_invariant,
         late_sum=settings.rows < 64,
         least_steps=cdiv(_LEAST_PIECE, settings.keys),
     )
@@ -131,28 +134,37 @@ def _shares(gpu: Gpu, c: _Constants) -> Schedule:
 
 
 def _tiles(gpu: Gpu, c: _Constants, invariant: bool) -> Schedule:
-    kernels = [Kernel(attend_tiles, c, c.warps, c.registers, may_stream=c.one_query)]
+    kernels = [Kernel(list_splits, c, warps=16)] if c.may_list else []
+    kernels.append(Kernel(attend_tiles, c, c.warps, c.registers, may_stream=c.one_query))
     if not c.never_split:
         kernels.append(Kernel(join_tiles, c, warps=1, registers=JOIN_REGISTERS))
 
     def work(n: dict[str, int]) -> Work:
         batch, tokens, rows = n["batch"], n["tokens"], n["query_rows"]
         tiles = batch * cdiv(c.group, c.rows) if c.one_query else tokens and tokens * c.group // c.rows + batch + 1
-        if not invariant:
-            likely_tiles = max(cdiv(tokens * c.group, c.rows), min(batch, tokens))
-            splits = split_count(likely_tiles * c.kv_heads, c, gpu)
-        else:  # where a prefill tile's pieces end would depend on which queries share it
-            splits = _INVARIANT_SPLITS if c.one_query else 1
-
         longest = min(n["capacity"], n["reach"] + (0 if c.one_query else c.rows + c.keys))
-        most_pieces = max(min(splits, cdiv(longest, c.least_steps * c.keys)), 1)
+        pieces_of_longest = cdiv(longest, c.least_steps * c.keys)
+        # One sequence has none to differ from, and short ones would gain less than the list's launches cost.
+        listed = c.may_list and tokens > 0 and batch > 1 and pieces_of_longest > 2
+        items = FINER.value * c.per_sm * gpu.sms // c.kv_heads if listed else 0
+        if invariant:  # where a prefill tile's pieces end would depend on which queries share it
+            splits = _INVARIANT_SPLITS if c.one_query else 1
+        else:
+            likely_tiles = max(cdiv(tokens * c.group, c.rows), min(batch, tokens))
+            splits = 1 if items else split_count(likely_tiles * c.kv_heads, c, gpu)
+
+        most_pieces = max(min(splits, pieces_of_longest), 1)
         # An idle program still holds an SM for a microsecond, so in a large batch each takes several pieces.
         workers = min(most_pieces, cdiv(64 * gpu.sms, max(tiles, 1) * c.kv_heads)) if c.one_query else most_pieces
-        split = most_pieces > 1
-        lanes, pieces = join_lanes(rows, c.dv, gpu), rows * most_pieces * split
+        lanes, pieces, notes, joiners = join_lanes(rows, c.dv, gpu), 0, 0, 0
+        if items:
+            pieces, joiners = items * c.kv_heads * c.rows, min(rows * lanes, 16 * gpu.sms)
+            notes = HEADER.value + batch * ENTRY.value + pieces // 2 * JOIN.value
+        elif most_pieces > 1:
+            pieces, notes, joiners = rows * most_pieces, rows, min(rows, 16 * gpu.sms) * lanes
         n |= {"splits": splits, "most_pieces": most_pieces, "workers": workers, "pieces": pieces}
-        n |= {"tiles": tiles, "lanes": lanes, "streaming": 1}
-        programs = [tiles * c.kv_heads * workers, min(rows, 16 * gpu.sms) * lanes * split]
-        return Work(n, programs[: len(kernels)], (pieces * (c.dv + 2) + rows) * split)
+        n |= {"tiles": tiles, "lanes": lanes, "most_items": items, "streaming": 1}
+        programs = [min(items, 1)] * c.may_list + [(tiles * workers + items) * c.kv_heads, joiners]
+        return Work(n, programs[: len(kernels)], pieces * (c.dv + 2) + notes)
 
     return kernels, work

@@ -39,9 +39,9 @@ def join_row(
     C: tl.constexpr,
 ) -> None:  # fmt: skip
     """The JOIN of a program of one warp."""
-    token, head, first = row
+    token, head, first, lanes = row
     options = head_options(t, s, n, head, True, C)
-    for column in range(tl.program_id(0) % n.lanes, (C.dv + WIDTH - 1) // WIDTH, n.lanes):
+    for column in range(tl.program_id(0) % lanes, (C.dv + WIDTH - 1) // WIDTH, lanes):
         channels = column * WIDTH + tl.arange(0, WIDTH)
         acc, peak, total = tl.zeros([WIDTH], tl.float32), tl.cast(-math.inf, tl.float32), tl.cast(0.0, tl.float32)
         for base in range(0, count, DEPTH):

@@ -5,22 +5,41 @@ the tensor cores. Rows that belong to no sequence form one more, with no keys.
 
 A tile's keys are cut into at most `n.splits` pieces, by a rule that reads nothing but that tile's own range. With a
 fixed `n.splits`, a sequence's bits therefore do not depend on its batch. After the pieces, the scratch holds each row's
-count of them.
+count of them. Or, where `n.most_items` is not 0, each sequence has a limit of its own, which `splits.py` lists.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...common import Pointers, Strides, at, clamp, split_rows
+from ...common import Pointers, Strides, split_rows
 from ..problem import Numbers, context_length
 from ..results import head_options, join_pieces, notes
 from ..visibility import oldest_key, visible, visible_within
 from .results import join_row, write_pieces, write_rows
+from .sequences import find_sequence, queries_of
 from .softmax import Keys, Rows, attend
+from .splits import JOIN, join_note, read_entry, sequence_of_item
 from .tree import load_tree
 
-PROBES = tl.constexpr(128)
+
+class Tile(NamedTuple):
+    seq: tl.tensor
+    first_token: tl.tensor  # the sequence's
+    query_count: tl.tensor
+    row: tl.tensor  # the tile's first, within the sequence
+
+
+class Cut(NamedTuple):
+    """How a tile's keys are divided."""
+
+    worker: tl.tensor  # which of the tile's programs this is
+    splits: tl.tensor  # the most pieces
+    stride: tl.tensor  # packed row r has its pieces from r * stride + offset on
+    offset: tl.tensor
+    first_join: tl.tensor  # in a listed sequence, packed row r has the note r + first_join
 
 
 @triton.jit
@@ -30,47 +49,43 @@ def _first_tile(seq: tl.tensor, first_token: tl.tensor, C: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _probe(t: Pointers, s: Strides, n: Numbers, seqs: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """Which of `seqs` start at or before `tile`, and which after it. One with a wild offset does neither."""
-    tokens = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seqs), seqs <= n.batch, 0).to(tl.int64)
-    sane = (seqs <= n.batch) & (tokens >= 0) & (tokens <= n.tokens)
-    started = _first_tile(seqs, tokens.to(tl.int32), C) <= tile
-    return sane & started, sane & ~started
+def _locate(n: Numbers, place: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """A tile's index, and its cut if it is not listed. Late tiles go first: under a causal mask they cost most."""
+    worker = tl.cast(0, tl.int32)
+    if not C.never_split:
+        worker, place = place // n.tiles, place % n.tiles
+    return n.tiles - 1 - place, Cut(worker, n.splits, n.most_pieces, worker * 0, worker * 0)
 
 
 @triton.jit
-def _find_sequence(t: Pointers, s: Strides, n: Numbers, tile: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The last of 0..batch that starts at or before `tile`. Each step divides the range by PROBES, and what is left
-    is scanned: one step more, unless wild offsets have stalled the search."""
-    low, high, searched = tl.cast(0, tl.int32), n.batch + 1, n.batch + 2
-    while (high - low > PROBES) & (high - low < searched):
-        searched = high - low
-        seqs = low + tl.arange(0, PROBES) * tl.cdiv(searched, PROBES)
-        before, after = _probe(t, s, n, seqs, tile, C)
-        low = tl.max(tl.where(before, seqs, low))
-        high = tl.min(tl.where(after & (seqs > low), tl.minimum(seqs, high), high))
-    seq = low
-    for base in range(low, high, PROBES):
-        seqs = base + tl.arange(0, PROBES)
-        seq = tl.max(tl.where(_probe(t, s, n, seqs, tile, C)[0], seqs, seq))
-    return seq
-
-
-@triton.jit
-def _find_queries(t: Pointers, s: Strides, n: Numbers, tile: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The tile's sequence, that sequence's first token and query count, and the tile's first row within it."""
+def _find_tile(t: Pointers, s: Strides, n: Numbers, place: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    index, cut = _locate(n, place, C)
     if C.one_query:
         BANDS: tl.constexpr = (C.group + C.rows - 1) // C.rows
-        seq, first_token, count, row = tile // BANDS, tile // BANDS, tl.cast(1, tl.int32), tile % BANDS * C.rows
+        tile = Tile(index // BANDS, index // BANDS, tl.cast(1, tl.int32), index % BANDS * C.rows)
     else:
-        seq = _find_sequence(t, s, n, tile, C)
-        first_token = clamp(tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seq)), n.tokens)
-        stop_token = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seq + 1), seq < n.batch, 0).to(tl.int64)
-        stop_token = tl.where(seq < n.batch, stop_token, n.tokens)
-        # A wild offset leaves its sequence out: clamped, it would claim the rows of the sequences after it.
-        count = tl.where((stop_token >= 0) & (stop_token <= n.tokens), stop_token.to(tl.int32) - first_token, 0)
-        row = (tile - _first_tile(seq, first_token, C)) * C.rows
-    return seq, first_token, count, row
+        seq = find_sequence(t, s, n, index, _first_tile, C)
+        first_token, count = queries_of(t, s, n, seq)
+        tile = Tile(seq, first_token, count, (index - _first_tile(seq, first_token, C)) * C.rows)
+    return tile, cut
+
+
+@triton.jit
+def _find_item_or_tile(t: Pointers, s: Strides, n: Numbers, place: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The listed items go first, then the other sequences' tiles. So the programs that are left over come last."""
+    HEADS: tl.constexpr = C.kv_heads * C.group
+    items = tl.load(notes(t, n, C), n.most_items > 0, 0)
+    index, cut = _locate(n, place - items, C)
+    seq = sequence_of_item(t, n, place, C) if place < items else find_sequence(t, s, n, index, _first_tile, C)
+    first_token, count = queries_of(t, s, n, seq)
+    stop_item, stop_row, splits = read_entry(t, n, seq, (items > 0) & (seq < n.batch), C)
+    tile = tl.where(splits > 0, -1, index - _first_tile(seq, first_token, C))
+    if place < items:
+        tile, worker = (stop_item - 1 - place) // splits, (stop_item - 1 - place) % splits
+        first_piece = (stop_item - tl.cdiv(count * C.group, C.rows) * splits) * (C.kv_heads * C.rows)
+        offset = first_piece - first_token * HEADS * splits  # it may wrap, and then its sums wrap back
+        cut = Cut(worker, splits, splits, offset, stop_row - (first_token + count) * HEADS)
+    return Tile(seq, first_token, count, tile * C.rows), cut
 
 
 @triton.jit
@@ -93,35 +108,46 @@ def _keys_in_ranges(rows: Rows, C: tl.constexpr) -> Keys:
 
 
 @triton.jit
+def _note_pieces(t: Pointers, n: Numbers, rows: Rows, cut: Cut, count: tl.tensor, C: tl.constexpr) -> None:
+    packed = rows.token * (C.kv_heads * C.group) + rows.head
+    if n.most_pieces > 1:
+        tl.store(notes(t, n, C) + packed, count, rows.exists)
+    elif C.may_list and (n.most_items > 0) & (cut.splits > 1):
+        fields = count, packed * cut.stride + cut.offset, packed
+        for i in tl.static_range(JOIN):
+            tl.store(join_note(t, n, packed + cut.first_join, C) + i, fields[i], rows.exists)
+
+
+@triton.jit
 def _attend_piece(
-    t: Pointers, s: Strides, n: Numbers, rows: Rows, span: Keys, piece: tl.tensor, size: tl.tensor, count: tl.tensor,
-    C: tl.constexpr,
+    t: Pointers, s: Strides, n: Numbers, rows: Rows, span: Keys, cut: Cut, piece: tl.tensor, size: tl.tensor,
+    count: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
     start = span.start + piece * size
     keys = Keys(start, span.oldest, tl.minimum(start + size, span.stop), span.clear_start, span.clear_stop)
     options = head_options(t, s, n, rows.head, rows.exists, C)
+    stride, offset = tl.where(count == 1, 0, cut.stride), cut.offset + piece  # all that must outlive the loop
     partial = attend(t, s, n, rows, keys, C)
-    packed = rows.token * (C.kv_heads * C.group) + rows.head
-    if count == 1:
+    if stride == 0:
         write_rows(t, s, rows, options, partial, C)
     else:
-        write_pieces(t, n, packed * n.most_pieces + piece, rows.exists, partial, C)
-    if (n.most_pieces > 1) & (piece == 0):
-        tl.store(notes(t, n, C) + packed, count, rows.exists)
+        packed = rows.token * (C.kv_heads * C.group) + rows.head
+        write_pieces(t, n, packed * stride + offset, rows.exists, partial, C)
 
 
 @triton.jit
 def attend_tiles(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
-    """`n.workers` programs divide a tile's pieces. Late tiles go first, since under a causal mask they cost most."""
+    """`n.workers` programs divide a tile's pieces."""
     if C.dependent_launch:
         gdc_wait()
         if not C.never_split:  # only the join may come early: a large grid would land unevenly beside this one
             gdc_launch_dependents()
-    program = tl.program_id(0)
-    kv_head, worker, place = program % C.kv_heads, 0, program // C.kv_heads
-    if not C.never_split:
-        worker, place = place // n.tiles, place % n.tiles
-    seq, first_token, query_count, row = _find_queries(t, s, n, n.tiles - 1 - place, C)
+    kv_head, place = tl.program_id(0) % C.kv_heads, tl.program_id(0) // C.kv_heads
+    if C.may_list:
+        tile, cut = _find_item_or_tile(t, s, n, place, C)
+    else:
+        tile, cut = _find_tile(t, s, n, place, C)
+    seq, first_token, query_count, row = tile
     if (row < 0) | (row >= query_count * C.group):
         return
 
@@ -141,16 +167,31 @@ def attend_tiles(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     if t.tree_mask is not None:
         span = Keys(span.start, span.oldest, span.stop, span.clear_start, tl.minimum(span.clear_stop, tree.root))
 
-    size = tl.maximum(tl.cdiv(span.stop - span.start, n.splits * C.keys), C.least_steps) * C.keys
+    size = tl.maximum(tl.cdiv(span.stop - span.start, cut.splits * C.keys), C.least_steps) * C.keys
     count = tl.maximum(tl.cdiv(span.stop - span.start, size), 1)
+    if not C.never_split and cut.worker == 0:
+        _note_pieces(t, n, rows, cut, count, C)
     if C.never_split:
         options = head_options(t, s, n, rows.head, rows.exists, C)
         write_rows(t, s, rows, options, attend(t, s, n, rows, span, C), C)
     elif C.one_query:
-        for piece in range(worker, count, n.workers):
-            _attend_piece(t, s, n, rows, span, tl.cast(piece, tl.int32), size, count, C)
-    elif worker < count:  # as many workers as pieces: a loop here would cost wide tiles their registers
-        _attend_piece(t, s, n, rows, span, worker, size, count, C)
+        for piece in range(cut.worker, count, n.workers):
+            _attend_piece(t, s, n, rows, span, cut, tl.cast(piece, tl.int32), size, count, C)
+    elif cut.worker < count:  # as many workers as pieces: a loop here would cost wide tiles their registers
+        _attend_piece(t, s, n, rows, span, cut, cut.worker, size, count, C)
+
+
+@triton.jit
+def _read_note(t: Pointers, n: Numbers, row: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The count of a row's pieces, the first of them, and its place among the packed rows."""
+    listed = n.most_items > 0 if C.may_list else False
+    if listed:
+        note = join_note(t, n, row, C)
+        count, first, packed = tl.load(note), tl.load(note + 1), tl.load(note + 2)
+    else:
+        count, first, packed = tl.load(notes(t, n, C) + row), row * n.most_pieces, row
+        count = tl.where(count <= n.most_pieces, count, 0)  # bad offsets can leave it unwritten
+    return count, first, packed
 
 
 @triton.jit
@@ -158,8 +199,11 @@ def join_tiles(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     if C.dependent_launch:
         gdc_wait()
     HEADS: tl.constexpr = C.kv_heads * C.group
-    for step in range(tl.program_id(0) // n.lanes, n.tokens * HEADS, tl.num_programs(0) // n.lanes):
-        packed = tl.cast(step, tl.int32)
-        count = tl.load(notes(t, n, C) + packed)
-        if (count > 1) & (count <= n.most_pieces):  # bad offsets can leave a row's count unwritten
-            join_pieces(t, s, n, (packed // HEADS, packed % HEADS, packed * n.most_pieces), count, join_row, C)
+    rows, lanes = n.tokens * HEADS, n.lanes
+    if C.may_list and n.most_items > 0:
+        rows = tl.load(notes(t, n, C) + 1)
+        lanes = tl.maximum(tl.minimum(tl.num_programs(0) // tl.maximum(rows, 1), C.dv // 32), 1)
+    for step in range(tl.program_id(0) // lanes, rows, tl.num_programs(0) // lanes):
+        count, first, packed = _read_note(t, n, tl.cast(step, tl.int32), C)
+        if count > 1:
+            join_pieces(t, s, n, (packed // HEADS, packed % HEADS, first, lanes), count, join_row, C)

@@ -111,4 +111,4 @@ def join_shares(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     note = notes(t, n, C) + candidate * NOTE
     count, seq, first_share = tl.load(note), tl.load(note + 1), tl.load(note + 2)
     if count > 1:
-        join_pieces(t, s, n, (seq, head, _first_piece(n, head, first_share)), count, join_row, C)
+        join_pieces(t, s, n, (seq, head, _first_piece(n, head, first_share), n.lanes), count, join_row, C)

@@ -1,0 +1,53 @@
+"""Finds the sequences in packed queries. Rows that belong to no sequence form one more, numbered `n.batch`."""
+
+import triton
+import triton.language as tl
+
+from ...common import Pointers, Strides, at
+from ..problem import Numbers
+
+PROBES = tl.constexpr(128)
+
+
+@triton.jit
+def queries_of(t: Pointers, s: Strides, n: Numbers, seq: tl.tensor) -> tl.tuple:
+    """The first token, and the count. A wild offset leaves its sequences out: clamped, it would claim others' rows."""
+    start = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seq), seq <= n.batch, 0).to(tl.int64)
+    stop = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seq + 1), seq < n.batch, 0).to(tl.int64)
+    stop = tl.where(seq == n.batch, n.tokens, stop)
+    sane = (start >= 0) & (start <= stop) & (stop <= n.tokens)
+    return tl.where(sane, start, 0).to(tl.int32), tl.where(sane, stop - start, 0).to(tl.int32)
+
+
+@triton.jit
+def _probe(
+    t: Pointers, s: Strides, n: Numbers, seqs: tl.tensor, place: tl.tensor, FIRST: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    """Which of `seqs` start at or before `place`, and which after it. One with a wild offset does neither."""
+    tokens = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seqs), seqs <= n.batch, 0).to(tl.int64)
+    sane = (seqs <= n.batch) & (tokens >= 0) & (tokens <= n.tokens)
+    started = FIRST(seqs, tokens.to(tl.int32), C) <= place
+    return sane & started, sane & ~started
+
+
+@triton.jit
+def find_sequence(
+    t: Pointers, s: Strides, n: Numbers, place: tl.tensor, FIRST: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """The last of 0..batch that starts at or before `place`, where a sequence starts at FIRST(seq, its first token, C).
+
+    Each step divides the range by PROBES, and what is left is scanned: one step more, unless wild offsets have stalled
+    the search.
+    """
+    low, high, searched = tl.cast(0, tl.int32), n.batch + 1, n.batch + 2
+    while (high - low > PROBES) & (high - low < searched):
+        searched = high - low
+        seqs = low + tl.arange(0, PROBES) * tl.cdiv(searched, PROBES)
+        before, after = _probe(t, s, n, seqs, place, FIRST, C)
+        low = tl.max(tl.where(before, seqs, low))
+        high = tl.min(tl.where(after & (seqs > low), tl.minimum(seqs, high), high))
+    seq = low
+    for base in range(low, high, PROBES):
+        seqs = base + tl.arange(0, PROBES)
+        seq = tl.max(tl.where(_probe(t, s, n, seqs, place, FIRST, C)[0], seqs, seq))
+    return seq
