@@ -71,4 +71,4 @@ def test_check_names_each_kernel_and_why_not_a_faster_one(backend, expects_hoppe
         assert prefill == alibi == ("list_work, prefill, join_work", "")
         assert mla == ("list_work, mla, join_work", "")
     else:
-        assert prefill[0] == "attend_tiles, join_tiles" and all(why for _, why in (prefill, alibi, mla))
+        assert prefill[0] == "list_splits, attend_tiles, join_tiles" and all(why for _, why in (prefill, alibi, mla))
