@@ -16,6 +16,18 @@ from benchmarks.rows import ROWS
 ROOT = Path(__file__).resolve().parents[1]
 _PAGES = ("README.md", "docs/benchmarks.md", "docs/engine.md")
 _PART = re.compile(r"<!-- report: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+# Each group of rows, and the letters that begin their names.
+_CORE = {
+    "Decode": "dx",
+    "Prefill": "py",
+    "Prefill options": "o",
+    "MLA": "m",
+    "MLA heads": "n",
+    "Cache and RoPE": "fgrw",
+}
+_FURTHER = {
+    "Float8": "e", "Unpaged": "uv", "Head sizes": "h", "Small pages": "s", "Trees, prefixes": "ct", "Mixed batches": "l",
+}  # fmt: skip
 
 Record = dict[str, Any]  # one line of a results file: a row at one page size
 Columns = dict[str, Callable[[Record], str]]
@@ -81,13 +93,17 @@ def _machine(r: Record) -> str:
 
 
 def _groups(records: list[Record]) -> dict[str, list[Record]]:
-    """The rows that have peers, by heading."""
-    headings = {"decode": "Decode", "prefill": "Prefill", "o": "Prefill options", "mla": "MLA", "": "Cache and RoPE"}
-    groups = _by(
-        lambda r: headings.get("o" if r["row"].startswith("o") else r["kind"], headings[""]),
-        (r for r in records if _peers(r["us"])),
+    """The rows that have peers, by heading, each sorted by name."""
+    timed = sorted((r for r in records if _peers(r["us"])), key=lambda r: (r["row"][0], int(r["row"][1:])))
+    return {heading: [r for r in timed if r["row"][0] in letters] for heading, letters in (_CORE | _FURTHER).items()}
+
+
+def _chart(title: str, groups: dict[str, list[Record]], headings: Iterable[str]) -> str:
+    return chart.draw(
+        title,
+        "Above 1x (blue) we are faster, and below it (orange) slower. One bar for each page size. Logarithmic axis.",
+        {x: {name: list(map(_ratio, row)) for name, row in _rows(groups[x]).items()} for x in headings},
     )
-    return {heading: groups[heading] for heading in headings.values()}
 
 
 def _headline(groups: dict[str, list[Record]]) -> str:
@@ -196,9 +212,12 @@ def _changing_batches(records: list[Record]) -> str:
     return _markdown(["Operator", *headings.values()], lines)
 
 
-def _atb(records: list[Record]) -> str:
-    columns: Columns = {"Times as long": lambda r: f"{r['us']['ours, atb'] / _ours(r):.2f}"}
-    return _table((r for r in records if "ours, atb" in r["us"]), columns)
+def _adapters(records: list[Record]) -> str:
+    def cost(field: str, name: str) -> Callable[[Record], str]:
+        return lambda r: f"{r[field][name] / r[field]['ours']:.2f}" if name in r.get(field, ()) else ""
+
+    columns: Columns = {"`atb`": cost("us", "ours, atb"), "`npu`": cost("queued_us", "ours, npu")}
+    return _table((r for r in records if any(column(r) for column in columns.values())), columns)
 
 
 def _cpu(records: list[Record]) -> str:
@@ -228,12 +247,13 @@ def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
         "decode": _against_peers(groups["Decode"]),
         "prefill": _against_peers(groups["Prefill"], flops=True),
         "prefill_options": _against_peers(groups["Prefill options"], flops=True),
-        "mla": _against_peers(groups["MLA"], flops=True),
+        "mla": _against_peers(groups["MLA"] + groups["MLA heads"], flops=True),
+        "further": _against_peers([r for heading in _FURTHER for r in groups[heading]]),
         "cache": _against_peers(groups["Cache and RoPE"]),
-        "options": _against_plain(_variants(peers, "-(fp8|inv)")),
+        "options": _against_plain(_variants(peers, "-(?!portable|apart).+")),
         "portable": _portable(_variants(peers, "-portable")),
         "scale": _scale(_read(results / "h100-scale.jsonl")),
-        "atb": _atb(peers),
+        "adapters": _adapters(peers),
         "triton": _tritons(_read(results / "h100-tritons.jsonl"), peers),
         "host": _host(peers),
         "changing_batches": _changing_batches(_read(results / "h100-host.jsonl")),
@@ -247,14 +267,9 @@ def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
     files = {ROOT / page: _PART.sub(fill, (ROOT / page).read_text()) for page in _PAGES}
     if parts:
         raise ValueError(f"no page has markers for {list(parts)}")
-    files[ROOT / "docs/speed.svg"] = chart.draw(
-        f"Our speed over the fastest peer's, on an {peers[0]['device']}",
-        "Above 1x (blue) we are faster, and below it (orange) slower. One bar for each page size. Logarithmic axis.",
-        {
-            heading: {name: list(map(_ratio, row)) for name, row in _rows(records).items()}
-            for heading, records in groups.items()
-        },
-    )
+    title = f"Our speed over the fastest peer's, on an {peers[0]['device']}"
+    files[ROOT / "docs/speed.svg"] = _chart(title, groups, (heading for heading in _CORE if heading != "MLA heads"))
+    files[ROOT / "docs/speed-further.svg"] = _chart(title, groups, _FURTHER)
     return files
 
 

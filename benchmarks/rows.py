@@ -73,7 +73,7 @@ _PEER_ROWS = [
     replace(_MLA, name="m4", work="40 x (2 new of 5000), 16 heads", lengths=(5000,) * 40, query_lens=(2,) * 40),
     replace(_MLA, name="m5", work="24 ragged with 2 new, up to 6000, 128 heads", lengths=_ragged(24, 6000),
             query_lens=(2,) * 24, heads=128),
-    *(replace(_MLA, name=f"m{6 + i}", work=f"32 ragged, up to 12000, {heads} heads", lengths=_ragged(32, 12000, seed=2),
+    *(replace(_MLA, name=f"n{i + 1}", work=f"32 ragged, up to 12000, {heads} heads", lengths=_ragged(32, 12000, seed=2),
               heads=heads, pages=(64,)) for i, heads in enumerate((8, 16, 20, 32, 48, 64, 96, 128))),
     Row("p1", "1 x 8192", "prefill", (8192,), (8192,)),
     Row("p2", "8 x 1024", "prefill", (1024,) * 8, (1024,) * 8, npu=True),
