@@ -97,13 +97,12 @@ class Backend:
         return functools.partial(self.call, getattr(npu_paged_ops, name))
 
 
-_SPARSE = "sparse_mla", "lightning_indexer"
 BACKENDS = {
     backend.name: backend
     for backend in (
         Backend("reference", "cpu", "CPU"),
-        Backend("interpreter", "cpu", "CPU", lacks=(BF16, F8, *_SPARSE)),  # it rounds to these dtypes wrongly
-        Backend("cuda", "cuda", "CUDA", lacks=_SPARSE),
+        Backend("interpreter", "cpu", "CPU", lacks=(BF16, F8)),  # it rounds to these dtypes wrongly
+        Backend("cuda", "cuda", "CUDA"),
         Backend("ascend", "npu", "Ascend910B", lacks=(F8, "lightning_indexer")),
     )
 }

@@ -23,7 +23,7 @@ DEFAULTS = [*attention.AttentionProblem._field_defaults.values(), *UNUSED.values
 
 class MadeUp(namedtuple("MadeUp", FIELDS, defaults=DEFAULTS)):
     __annotations__ = FIELDS
-    visible = attention.AttentionProblem.visible
+    visible, is_mla = attention.AttentionProblem.visible, attention.AttentionProblem.is_mla
     score_factor, value_factor = attention.AttentionProblem.score_factor, attention.AttentionProblem.value_factor
 
 

@@ -1,17 +1,21 @@
 """`lightning_indexer` against the oracle."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
 import npu_paged_ops
+from npu_paged_ops.ops import indexer
+from npu_paged_ops.ops._operator import forget_signatures
 from tests import oracle
 from tests.backend import BF16, F8, F16, F32, never, only
 from tests.calls import assert_unchanged, snapshot, valid_call
-from tests.cases import attention_case, ints, spaced, strided
-from tests.test_bad_values import assert_refused
+from tests.cases import Guarded, attention_case, ints, spaced, strided
+from tests.test_bad_values import assert_refused, run_guarded
 
-SERVED = only("reference")
+SERVED = never("ascend")
 
 
 def indexer_case(lengths, query_lens=None, dtype=F16, **settings):
@@ -44,7 +48,7 @@ def test_indexer(backend, query_lens, heads, d, page, top_k, dtype):
 
 @SERVED
 def test_a_long_context_and_a_whole_prompt(backend):
-    check(backend, indexer_case([20000, 300], [30, 300]), 2048)
+    check(backend, indexer_case([20000, 300], [3 if backend.slow else 30, 300]), 2048)
 
 
 @SERVED
@@ -67,8 +71,91 @@ def test_no_sequences(backend):
     check(backend, indexer_case([]), 4)
 
 
-@never("reference")
-def test_the_other_backends_refuse_it(backend):
+def exact_case(lengths, query_lens=None, dtype=F16, **settings):
+    """Small integers make every logit exact on any tensor core, and many of them equal."""
+    case = indexer_case(lengths, query_lens, F32, **settings)
+    case |= {name: case[name].round().to(dtype) for name in ("query", "key_cache")}
+    return case | {"weights": case["weights"].mul(2).round()}
+
+
+def best_first(case, top_k):
+    rows = [logits.argsort(descending=True, stable=True)[:top_k] for logits, _ in oracle.indexer_logits(**case)]
+    return torch.stack([torch.nn.functional.pad(row, (0, top_k - len(row)), value=-1) for row in rows]).int()
+
+
+def check_exactly(backend, case, top_k):
+    out = Guarded(torch.full((len(case["query"]), top_k), -7, dtype=torch.int32))
+    backend.lightning_indexer(**case, top_k=top_k, out=out.tensor)
+    out.assert_intact()
+    expected = best_first(case, top_k)
+    oracle.assert_same_bits(out.tensor.sort().values, expected.sort().values)
+    oracle.assert_same_bits(out.tensor < 0, expected < 0)
+
+
+@SERVED
+@pytest.mark.parametrize("dtype", [F16, F8])
+@pytest.mark.parametrize(("length", "top_k"), [(4096, 2048), (9000, 2048), (9000, 3), (13000, 4500)])
+def test_ties_in_long_rows(backend, dtype, length, top_k):
+    check_exactly(backend, exact_case([length, top_k + 1], [1, 2], dtype, page=64), top_k)
+
+
+@SERVED
+@pytest.mark.parametrize("order", ["rising", "falling", "equal", "in-step", "zeros-of-both-signs", "infinite"])
+def test_logits_in_orders_that_defeat_a_sampled_floor(backend, order):
+    ramp = torch.arange(13312.0)
+    values = {
+        "rising": ramp - 9000, "falling": -ramp, "equal": ramp * 0 + 1, "in-step": ramp % 4096,
+        "zeros-of-both-signs": (ramp % 3 - 1) * 0, "infinite": torch.where(ramp % 50 == 0, math.inf, -math.inf),
+    }[order]  # fmt: skip
+    case = {"query": torch.ones(1, 1, 1).to(F8), "weights": torch.ones(1, 1), "scale_cache": values.view(-1, 64, 1, 1)}
+    case |= {"key_cache": torch.ones(208, 64, 1, 1).to(F8), "block_table": torch.arange(208)[None]}
+    check_exactly(backend, case | {"context_lens": ints([13300])}, 2048)
+
+
+@SERVED
+@pytest.mark.parametrize(
+    ("heads", "d", "page", "dtype"), [(300, 32, 16, F16), (40, 576, 5, F16), (20, 576, 128, F32), (5, 72, 24, F8)]
+)
+def test_many_heads_and_wide_ones(backend, heads, d, page, dtype):
+    check_exactly(backend, exact_case([150, 9, 70], [5, 1, 3], dtype, heads=heads, d=d, page=page, padding=1), 8)
+
+
+@SERVED
+def test_the_private_order_is_best_first(backend):
+    case, out = exact_case([150, 9, 70], [2, 1, 3]), torch.zeros(6, 40, dtype=torch.int32)
+    backend.call(indexer.pick, **case, scale_cache=None, out=out, best_first=True)
+    oracle.assert_same_bits(out, best_first(case, 40))
+
+
+@only("interpreter", "cuda")
+@pytest.mark.parametrize("query_lens", [None, [20, 1, 0, 9]])
+def test_a_call_that_takes_several_rounds(backend, monkeypatch, query_lens):
+    from npu_paged_ops.backends.cuda import indexer as kernels
+
+    monkeypatch.setattr(kernels, "MAX_SCRATCH_FLOATS", 1000)
+    monkeypatch.setattr(kernels, "_LEAST_SEGMENT", 128)
+    forget_signatures()
+    check_exactly(backend, exact_case([400, 7, 90, 260], query_lens, heads=20), 30)
+    forget_signatures()
+
+
+@only("interpreter", "cuda")
+@pytest.mark.parametrize(
+    ("name", "where", "value"),
+    [("block_table", (0, 1), -(2**31)), ("block_table", (0, 1), 9), ("context_lens", 0, 2**31 - 1),
+     ("context_lens", 0, -1), ("cu_seqlens_q", 0, -1), ("cu_seqlens_q", 1, 2**31 - 1)],
+)  # fmt: skip
+def test_a_wild_index_spares_the_last_sequence(backend, name, where, value):
+    case = valid_call("lightning_indexer")
+    logits = oracle.indexer_logits(**{name: x for name, x in case.items() if name not in ("out", "top_k")})
+    case[name][where] = value
+    lists = run_guarded(backend.lightning_indexer, case)
+    oracle.assert_picked(lists[4:], logits[4:])
+    assert ((lists >= -1) & (lists < 64)).all()
+
+
+@only("ascend")
+def test_ascend_refuses_it(backend):
     case = valid_call("lightning_indexer")
     assert_refused(backend, "lightning_indexer", case, NotImplementedError, "lacks lightning_indexer")
 

@@ -7,17 +7,15 @@ import torch
 
 import npu_paged_ops
 from tests import oracle
-from tests.backend import BF16, F16, F32, never, only
+from tests.backend import BF16, F16, F32
 from tests.calls import assert_unchanged, snapshot, valid_call
 from tests.cases import attend, check_attention, expected_of, ints, mla_case, spaced, sparse_case, strided
 from tests.test_bad_values import assert_refused
 
-SERVED = never("interpreter", "cuda")
 BOTH = pytest.mark.parametrize("query_lens", [None, [3, 2, 4]], ids=["one-query", "several"])
 LENGTHS = [45, 0, 3]
 
 
-@SERVED
 @BOTH
 @pytest.mark.parametrize(
     ("heads", "latent", "rope", "page", "top_k", "dtype"),
@@ -37,18 +35,15 @@ def test_sparse_mla(backend, query_lens, heads, latent, rope, page, top_k, dtype
     check_attention(backend, sparse_case(LENGTHS, query_lens, padding=2 if query_lens else 0, **shape))
 
 
-@SERVED
 @pytest.mark.parametrize(("length", "queries", "top_k"), [(9000, 2, 2048), (3000, 1, 5000), (150, 150, 128)])
 def test_long_lists_and_a_whole_prompt(backend, length, queries, top_k):
     check_attention(backend, sparse_case([length, 70], [queries, 1], top_k=top_k))
 
 
-@SERVED
 def test_a_large_batch(backend):
     check_attention(backend, sparse_case([7 * b % 90 for b in range(100)]))
 
 
-@SERVED
 @BOTH
 def test_listing_every_key_is_dense_mla(backend, query_lens):
     case = mla_case(LENGTHS, query_lens)
@@ -56,7 +51,6 @@ def test_listing_every_key_is_dense_mla(backend, query_lens):
     oracle.assert_attention(attend(backend, case | {"indices": indices}), expected_of(case))
 
 
-@SERVED
 def test_a_repeated_entry_counts_twice(backend):
     case = mla_case([9])
     case["q_nope"], case["q_rope"] = case["q_nope"] * 0, case["q_rope"] * 0
@@ -66,7 +60,6 @@ def test_a_repeated_entry_counts_twice(backend):
     oracle.assert_attention((out, lse), oracle.Attention(mean, torch.full(lse.shape, math.log(3)).double(), mass))
 
 
-@SERVED
 @BOTH
 @pytest.mark.parametrize("sink_dtype", [F32, BF16])
 def test_sinks(backend, query_lens, sink_dtype):
@@ -74,7 +67,6 @@ def test_sinks(backend, query_lens, sink_dtype):
     check_attention(backend, sparse_case(LENGTHS, query_lens, padding=2 if query_lens else 0, sinks=sinks))
 
 
-@SERVED
 @pytest.mark.parametrize(
     ("wild", "dtype"),
     [
@@ -89,14 +81,12 @@ def test_wild_entries_are_skipped(backend, wild, dtype):
     assert not out[1:].any() and (lse[1:] == -math.inf).all()
 
 
-@SERVED
 def test_skipped_entries_may_fill_whole_tiles(backend):
     indices = torch.full((3, 1100), -1)
     indices[0, -1], indices[1, 0], indices[2, 600] = 3, 4, 5
     check_attention(backend, mla_case([20, 20, 20]) | {"indices": indices})
 
 
-@SERVED
 def test_keys_and_pages_that_no_query_lists_may_hold_anything(backend):
     case = mla_case([45]) | {"indices": ints([[17, -1, 40, 45]])}
     table, page = case["block_table"][0], case["latent_cache"].shape[1]
@@ -106,7 +96,6 @@ def test_keys_and_pages_that_no_query_lists_may_hold_anything(backend):
     assert check_attention(backend, case)[0].isfinite().all()
 
 
-@SERVED
 def test_a_bad_id_of_a_listed_key_is_refused_by_the_checks(backend, monkeypatch):
     monkeypatch.setenv("NPU_PAGED_OPS_CHECK", "1")
     case = valid_call("sparse_mla")
@@ -114,7 +103,6 @@ def test_a_bad_id_of_a_listed_key_is_refused_by_the_checks(backend, monkeypatch)
     assert_refused(backend, "sparse_mla", case, IndexError, "block_table[0, 2]")
 
 
-@SERVED
 @BOTH
 def test_separate_strided_tensors(backend, query_lens):
     case = sparse_case(LENGTHS, query_lens, index_dtype=torch.int64, scale=-0.2)
@@ -123,21 +111,14 @@ def test_separate_strided_tensors(backend, query_lens):
     check_attention(backend, case | {name: spaced(case[name]) for name in ("block_table", "context_lens")})
 
 
-@SERVED
 def test_it_allocates_its_output(backend):
     case = sparse_case(LENGTHS)
     oracle.assert_attention(backend.sparse_mla(**case), expected_of(case))
 
 
-@SERVED
 def test_no_sequences_and_empty_lists(backend):
     check_attention(backend, sparse_case([]))
     check_attention(backend, sparse_case(LENGTHS, top_k=0))
-
-
-@only("interpreter", "cuda")
-def test_triton_refuses_it(backend):
-    assert_refused(backend, "sparse_mla", valid_call("sparse_mla"), NotImplementedError, "lacks sparse_mla")
 
 
 @pytest.mark.parametrize(
@@ -157,7 +138,6 @@ def test_refusals_name_the_argument(change, error):
     assert_unchanged(case, before)
 
 
-@SERVED
 def test_a_window_and_picked_keys_are_two_calls_and_a_merge(backend):
     """DeepSeek V4 takes one softmax, with a sink, over its last 16 tokens and some entries of a second cache."""
     sinks, picks = torch.randn(4), ints([[30, 2, -1, 11]])

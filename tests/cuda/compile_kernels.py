@@ -68,10 +68,37 @@ def mrope():
     ops.rope(x, indices(3, 2, dtype=torch.int64), table, table, style="gptj", axes=indices(64, dtype=torch.uint32))
 
 
-def mla(heads=16, dtype=BF16, **options):
-    q_nope, q_rope = torch.empty(2, heads, 576, dtype=dtype).split([512, 64], -1)
-    latent, rope = torch.empty(4, 64, 1, 576, dtype=dtype).split([512, 64], -1)
-    ops.mla_decode(q_nope, q_rope, latent, rope, indices(2, 256), indices(2), scale=0.1, **options)
+def latent_caches(token_bytes, dtype=BF16):
+    """The engines' formats, as views."""
+    pool = torch.empty(4, 64, 1, token_bytes, dtype=torch.uint8)
+    if token_bytes == 656:
+        return pool[..., :512].view(F8), pool[..., 528:].view(dtype), {"scale_cache": pool[..., 512:528].view(F32)}
+    if token_bytes == 576:
+        return *pool.view(F8).split([512, 64], -1), {"k_scale": 0.5}
+    return *pool.view(dtype).split([512, 64], -1), {}
+
+
+def mla(heads=16, dtype=BF16, token_bytes=1152, **options):
+    *caches, scales = latent_caches(token_bytes, dtype)
+    queries = torch.empty(2, heads, 576, dtype=dtype).split([512, 64], -1)
+    operator = ops.sparse_mla if "indices" in options else ops.mla_decode
+    operator(*queries, *caches, indices(2, 256), indices(2), scale=0.1, **scales, **options)
+
+
+def store_656():
+    *caches, scales = latent_caches(656)
+    ops.paged_cache_store(*torch.empty(2, 1, 576, dtype=BF16).split([512, 64], -1), *caches, indices(2), **scales)
+
+
+def indexer(dtype, heads=64, d=128, **options):
+    """Float8 is in the engines' pages of 132 bytes a token."""
+    keys = torch.empty(4, 64, 1, d, dtype=dtype)
+    if dtype == F8:
+        pool = torch.empty(4, 64 * (d + 4), dtype=torch.uint8)
+        keys = pool[:, : 64 * d].view(F8).view(keys.shape)
+        options["scale_cache"] = pool[:, 64 * d :].view(F32).view(4, 64, 1, 1)
+    query, weights = torch.empty(2, heads, d, dtype=dtype), torch.empty(2, heads)
+    ops.lightning_indexer(query, weights, keys, indices(2, 256), indices(2), top_k=2048, **options)
 
 
 def elementwise(cache, **scales):
@@ -113,6 +140,10 @@ CASES = {
     "mla of several queries": lambda: mla(dtype=F16, cu_seqlens_q=indices(3, dtype=torch.uint32), return_lse=True),
     "decode float8": lambda: attention(False, BF16, 128, cache=F8, k_scale=0.5, index=torch.int64),
     "store float8": lambda: elementwise(F8, k_scale=0.5, v_scale=torch.ones(2)),
+    "mla float8 of 576 bytes": lambda: mla(token_bytes=576),
+    "mla sparse": lambda: mla(heads=128, indices=indices(2, 2048), cu_seqlens_q=indices(3), sinks=torch.ones(128)),
+    "store float8 of 656 bytes": store_656,
+    "indexer": lambda: indexer(BF16, cu_seqlens_q=indices(3)),
     "copy float8": lambda: copies(F8),
     "store": lambda: elementwise(BF16),
     "rope and merge": rope_and_merge,
@@ -120,6 +151,8 @@ CASES = {
 }
 SM_90_CASES = {  # each takes code or settings that no case above does
     "decode int64": lambda: attention(False, BF16, 128, index=torch.int64),
+    "mla sparse float8 of 656 bytes": lambda: mla(token_bytes=656, indices=indices(2, 2048, dtype=torch.int64)),
+    "indexer float8": lambda: indexer(F8, cu_seqlens_q=indices(3)),
     "prefill 64": lambda: attention(True, BF16, 64),
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),
     "prefill two-sided": lambda: attention(True, BF16, 128, window=300, causal=False),
@@ -168,6 +201,11 @@ def touches_memory_early(ptx):
     return bool(re.search(r"\s(ld|st|atom|red|cp\.async)\S*\.global", ptx.partition("griddepcontrol.wait")[0]))
 
 
+def copied_bytes(kernel):
+    """By all the 16-byte asynchronous copies in its code, each once in every thread."""
+    return 16 * kernel.asm["ptx"].count("cp.async.cg") * 32 * kernel.metadata.num_warps
+
+
 def dump(kernel, what):
     tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -209,6 +247,7 @@ def main():
             "early": [kernel.name for kernel in kernels if touches_memory_early(kernel.asm["ptx"])],
             "tensor_cores": "mma" in ptx,
             "copies_in_flight": max(map(int, re.findall(r"cp\.async\.wait_group\s+(\d+)", ptx)), default=0),
+            "copied_bytes": max(copied_bytes(kernel) for kernel in kernels),
             "hinted": "L2::cache_hint" in ptx,
             "tf32": "tf32" in ptx,
             "wide_loads": bool(re.search(r"cp\.async\.cg|cp\.async\.bulk|ld\.global\.v4", ptx)),

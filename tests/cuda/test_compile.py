@@ -30,9 +30,10 @@ def reports_of(capability, *cases):
 def compiled(capability):
     reports = reports_of(capability)
     if capability < 89:
-        for case in ("decode float8", "store float8"):
+        for case in ("decode float8", "store float8", "store float8 of 656 bytes", "mla float8 of 576 bytes"):
+            cache = "latent_cache" if "mla" in case else "key_cache"
             assert reports.pop(case)["refused"] == (
-                f"key_cache is float8_e4m3fn, which takes a GPU of sm_89 or later to convert, got sm_{capability}"
+                f"{cache} is float8_e4m3fn, which takes a GPU of sm_89 or later to convert, got sm_{capability}"
             )
     assert {"decode float32 576", "prefill float32 576", "copy float8", "mla of 128 heads"} <= reports.keys()
     for case, report in reports.items():
@@ -42,7 +43,7 @@ def compiled(capability):
         assert capability < 90 or not report["early"], case
         assert report["wide_loads"], case
         assert not report["tf32"], case
-        if case.startswith(("decode", "prefill", "mla")) and "float32" not in case:
+        if case.startswith(("decode", "prefill", "mla", "indexer")) and "float32" not in case:
             assert report["tensor_cores"], case
     return reports
 
@@ -69,6 +70,10 @@ def test_hopper_kernels():
     for case in ("prefill masked", "prefill unpaged"):
         assert reports[case]["kernels"] == ["list_splits", "attend_tiles", "join_tiles"]
     assert reports["decode int64"]["copies_in_flight"] == reports["decode"]["copies_in_flight"] > 0
+    # The engines' formats are copied in 16 bytes: two KV tiles of 64 keys before the loop, and one in it.
+    for case, key_bytes in ("mla float8 of 576 bytes", 576), ("mla sparse float8 of 656 bytes", 640):
+        assert reports[case]["copied_bytes"] == 3 * 64 * key_bytes and reports[case]["copies_in_flight"], case
+    assert reports["indexer float8"]["copied_bytes"] >= 3 * 64 * 128 and reports["indexer float8"]["copies_in_flight"]
     assert reports["prefill invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
     for case in HOPPER_CASES:
         report = reports[case]

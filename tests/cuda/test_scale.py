@@ -12,7 +12,7 @@ from tests.cases import offsets
 
 pytestmark = only("cuda")
 
-MAX_SCRATCH, MAX_INVARIANT_SCRATCH = 80 << 20, 1 << 30
+MAX_SCRATCH, MAX_INVARIANT_SCRATCH, MAX_INDEXER_SCRATCH = 80 << 20, 1 << 30, 256 << 20
 
 
 @pytest.fixture(autouse=True)
@@ -130,3 +130,34 @@ def test_a_cache_past_2_to_the_31_elements():
     oracle.assert_attention(tuple(result), oracle.paged_decode(query[:3], *case, **SHARP))
     result = attend(ops.paged_prefill, query, *case, offsets([3, 200, 1]).cuda(), **SHARP)
     oracle.assert_attention(tuple(result), oracle.paged_prefill(query, *case, offsets([3, 200, 1]), **SHARP))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "spare_pages"), [(8192, 1 << 17, 0), (3, 2**20 + 3, 0), (70, 9000, 1 << 20)]
+)
+def test_the_indexer_on_many_queries_long_contexts_and_wide_tables(queries, keys, spare_pages):
+    """Small integers make every logit exact."""
+    cache, _, table, lengths = paged([keys], page=64, kv_heads=1)
+    cache, table = cache.round(), torch.nn.functional.pad(table, (0, spare_pages), value=-1)
+    query, weights = randn(queries, 64, 128).round(), randn(queries, 64).round()
+    out = torch.full((queries, 2048), -7, dtype=torch.int32, device="cuda")
+    options = {"top_k": 2048, "cu_seqlens_q": offsets([queries]).cuda(), "out": out}
+    peak = peak_bytes("cuda", lambda: ops.lightning_indexer(query, weights, cache, table, lengths, **options))
+    assert peak <= MAX_INDEXER_SCRATCH and (out >= 0).all()
+    all_keys = cache[table[0, : -(-keys // 64)]].flatten(0, 2).double()
+    for t in {0, queries - 1, *torch.randint(queries, (20,)).tolist()}:
+        logits = weights[t].double() @ (query[t].double() @ all_keys[: keys - queries + t + 1].T).relu()
+        expected = logits.argsort(descending=True, stable=True)[:2048]
+        assert torch.equal(out[t].sort().values.long(), expected.sort().values)
+
+
+def test_sparse_mla_of_a_long_prompt():
+    queries, keys = 8192, 1 << 17
+    cache, _, table, lengths = paged([keys], page=64, kv_heads=1, d=576)
+    query, indices = randn(queries, 16, 576), torch.randint(keys, (queries, 2048), dtype=torch.int32, device="cuda")
+    caches, options = cache.split([512, 64], -1), {"scale": 0.15, "cu_seqlens_q": offsets([queries]).cuda()}
+    result = attend(ops.sparse_mla, *query.split([512, 64], -1), *caches, table, lengths, indices, **options)
+    for t in (0, 4097, queries - 1):
+        rows, seen = slice(t, t + 1), torch.tensor([keys - queries + t + 1])
+        expected = oracle.sparse_mla(*query[rows].split([512, 64], -1), *caches, table, seen, indices[rows], scale=0.15)
+        assert_rows_right(result, rows, expected)

@@ -118,8 +118,9 @@ class SparseLatent(AbsorbedLatent):
         layer, indexer = self.layer, self.layer.indexer
         q = indexer.wq_b(layer.q_a_layernorm(layer.q_a_proj(x))).view(len(x), indexer.n_heads, -1)
         k = indexer.k_norm(indexer.wk(x))[:, None]
+        q, k, weights = (y.to(self.device) for y in (q, k, indexer.weights_proj(x)))
         ops.rope_and_store(q, k, None, positions, *self.angles, self.index_cache, None, slots)
-        indices = ops.lightning_indexer(q, indexer.weights_proj(x), self.index_cache, **batch, top_k=indexer.index_topk)
+        indices = ops.lightning_indexer(q, weights, self.index_cache, **batch, top_k=indexer.index_topk)
         return ops.sparse_mla(*tensors, **batch, indices=indices, scale=layer.scaling)
 
 
@@ -167,11 +168,11 @@ def test_deepseek_v3_absorbed_mla(device, dtype, interleave):
     assert AbsorbedLatent(model, device, dtype).error() < TOLERANCE[dtype]
 
 
-def test_deepseek_v32_indexer_and_sparse_mla(dtype):
+def test_deepseek_v32_indexer_and_sparse_mla(device, dtype):
     model = random_model(
         "deepseek_v32", num_hidden_layers=1, first_k_dense_replace=1, num_key_value_heads=4, q_lora_rank=48,
         kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=96, index_n_heads=32,
         index_head_dim=128, index_topk=16,
     )  # fmt: skip
-    assert SparseLatent(model, "cpu", dtype).error() < TOLERANCE[dtype]
+    assert SparseLatent(model, device, dtype).error() < TOLERANCE[dtype]
     assert AbsorbedLatent(model, "cpu", dtype).error() > 5 * TOLERANCE[dtype]

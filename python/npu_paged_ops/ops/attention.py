@@ -160,6 +160,14 @@ class AttentionProblem(NamedTuple):
     key: Tensor | None = None  # unpaged. The caches are then these as pages of one token, with no table or lengths
     value: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
+    float8_scale: Tensor | None = None  # MLA's `k_scale`: it multiplies the scores of whichever cache is float8
+    float8_scale_number: float | None = None
+    scale_cache: Tensor | None = None
+    indices: Tensor | None = None  # sparse MLA's lists, which take the place of `visible`
+
+    @property
+    def is_mla(self) -> bool:
+        return self.rope_cache is not None or self.indices is not None
 
     def visible(self, position: Any, length: Any) -> tuple[Any, Any]:
         """The query at `position` sees those of `length` keys with lo <= j < hi. It takes ints or tensors.

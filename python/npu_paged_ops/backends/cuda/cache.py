@@ -1,6 +1,7 @@
 """Cache load and store. A row is one head of one token, and a program moves a tile of consecutive rows."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import triton
@@ -13,7 +14,7 @@ from . import settings
 from .common import SCAN, Numbers, Pointers, Strides, at, at2, at3, begin, clamp, split_rows
 from .runtime.gpu import Gpu
 from .runtime.plan import Int64, Kernel, Plan, Work, plan
-from .settings import cdiv
+from .settings import cdiv, power_of_2_above
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class CacheConstants:
     rows: int
     dependent_launch: bool
     cumsum: bool = False
+    groups: int = 0  # of a key's channels, with a `scale_cache`. Then `k` describes one of them
+    groups_at_once: int = 0
 
 
 def _constants(gpu: Gpu, call: LoadCall | StoreCall, k_scaled: bool = False, v_scaled: bool = False) -> CacheConstants:
@@ -59,12 +62,17 @@ def paged_cache_load(call: LoadCall, gpu: Gpu) -> Plan:
 
 def paged_cache_store(call: StoreCall, gpu: Gpu) -> Plan:
     c = store_constants(gpu, call)
+    if call.scale_cache is not None:
+        groups = call.scale_cache.shape[3]
+        size = c.k.size // groups
+        group = Head(size, settings.row_tile(size, call.key.itemsize)[1])
+        c = replace(c, k=group, groups=groups, groups_at_once=min(power_of_2_above(groups), c.k.width // group.width))
 
     def work(call: StoreCall) -> Work:
         integers = store_integers(call, c)
         return Work(integers, [cdiv(integers["rows"], c.rows)])
 
-    data = ("key", "value", "key_cache", "value_cache")
+    data = ("key", "value", "key_cache", "value_cache", "scale_cache")
     return plan(call, gpu, data, [Kernel(_store, c, warps=4)], work, store_floats)
 
 
@@ -236,11 +244,50 @@ def write_values(
 
 
 @triton.jit
+def _group_scales(largest_bits: tl.tensor) -> tl.tensor:
+    """The least power of two that brings each magnitude within float8's range. Infinity and NaN stay."""
+    least = tl.div_rn(largest_bits.to(tl.float32, bitcast=True), 448.0)
+    least = tl.where(least < 1e-4, 1e-4, least)
+    above = ((least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.where(least < math.inf, above, least)
+
+
+@triton.jit
+def _store_by_group(t: Pointers, s: Strides, to: Slots, C: tl.constexpr) -> None:
+    """Tiles are [rows, groups, channels]."""
+    source = at2(t.key, s.key, to.token, to.head)[:, None, None]
+    target = at3(t.key_cache, s.key_cache, to.block, to.page_row, to.head)[:, None, None]
+    scales = at3(t.scale_cache, s.scale_cache, to.block, to.page_row, to.head)[:, None, None]
+    exists, valid = to.exists[:, None, None], to.valid[:, None, None]
+    for first in range(0, C.groups, C.groups_at_once):
+        groups = first + tl.arange(0, C.groups_at_once)[None, :, None]
+        largest = tl.zeros([C.rows, C.groups_at_once, 1], tl.int32)  # as bits, whose maximum keeps a NaN
+        steps: tl.tuple = ()
+        for start in tl.static_range(0, C.k.size, C.k.width):
+            channels = start + tl.arange(0, C.k.width)[None, None, :]
+            offsets, inside = groups * C.k.size + channels, (groups < C.groups) & (channels < C.k.size)
+            x = tl.load(source + offsets, exists & inside, 0.0).to(tl.float32)
+            largest = tl.maximum(largest, tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2, keep_dims=True))
+            steps += ((x, offsets, inside),)
+        scale = _group_scales(largest)
+        tl.store(scales + groups, scale, valid & (groups < C.groups))
+        for i in tl.static_range(len(steps)):
+            x, offsets, inside = steps[i]
+            tl.store(target + offsets, (x * tl.div_rn(1.0, scale)).to(target.dtype.element_ty), valid & inside)
+
+
+@triton.jit
 def _store(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     begin(C)
     to = find_slots(t, s, n, tl.program_id(0), C)
-    k = _read_rows(at2(t.key, s.key, to.token, to.head), to.exists, C.k)
+    if t.scale_cache is None:
+        k = _read_rows(at2(t.key, s.key, to.token, to.head), to.exists, C.k)
     if t.value is not None:
-        write_values(t, s, n, to, read_values(t, s, to, C), to.valid, C)
-    target = at3(t.key_cache, s.key_cache, to.block, to.page_row, to.head)
-    _write_rows(target, k, to.valid, row_scales(t.k_scale, s.k_scale, n.k_scale, to.head), C.k)
+        v = read_values(t, s, to, C)
+    if t.scale_cache is not None:
+        _store_by_group(t, s, to, C)
+    if t.value is not None:
+        write_values(t, s, n, to, v, to.valid, C)
+    if t.scale_cache is None:
+        target = at3(t.key_cache, s.key_cache, to.block, to.page_row, to.head)
+        _write_rows(target, k, to.valid, row_scales(t.k_scale, s.k_scale, n.k_scale, to.head), C.k)

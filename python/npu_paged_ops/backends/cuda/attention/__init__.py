@@ -1,12 +1,21 @@
-"""Prefill, decode, unpaged attention and MLA, which are one problem to the kernels."""
+"""Prefill, decode, unpaged attention and MLA, dense or sparse, which are one problem to the kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
 
 from npu_paged_ops.ops.attention import AttentionProblem
 from npu_paged_ops.ops.mla import MlaCall
+from npu_paged_ops.ops.sparse_mla import SparseMlaCall
 from npu_paged_ops.ops.varlen import VarlenCall
 
 from ..runtime.gpu import Gpu
 from ..runtime.plan import Plan
 from . import select
+from .portable.plan import plan_portable
+
+_MLA_ARGUMENTS = {"query": "q_nope", "key_cache": "latent_cache", "float8_scale": "k_scale", "v_scale": "k_scale"}
 
 
 def paged_attention(call: AttentionProblem, gpu: Gpu) -> Plan:
@@ -16,13 +25,35 @@ def paged_attention(call: AttentionProblem, gpu: Gpu) -> Plan:
 
 
 def varlen_attention(call: VarlenCall, gpu: Gpu) -> Plan:
-    return _plan_problem(call, gpu)
+    return _through(lambda call: call.problem, select.plan(call.problem, gpu))
 
 
 def mla_decode(call: MlaCall, gpu: Gpu) -> Plan:
-    return _plan_problem(call, gpu)._replace(arguments={"query": "q_nope", "key_cache": "latent_cache"})
+    return _plan_mla(select.plan, call, gpu)
 
 
-def _plan_problem(call: VarlenCall | MlaCall, gpu: Gpu) -> Plan:
-    plan = select.plan(call.problem, gpu)
-    return plan._replace(work=lambda call: plan.work(call.problem), floats=lambda call: plan.floats(call.problem))
+def sparse_mla(call: SparseMlaCall, gpu: Gpu) -> Plan:
+    return _plan_mla(plan_portable, call, gpu)
+
+
+def _plan_mla(planner: Callable[[AttentionProblem, Gpu], Plan], call: MlaCall | SparseMlaCall, gpu: Gpu) -> Plan:
+    gpu.require_float8("latent_cache", call.latent_cache)
+    if call.rope_cache is not None:
+        gpu.require_float8("rope_cache", call.rope_cache)
+    return _through(_mla_problem, planner(_mla_problem(call), gpu))._replace(arguments=_MLA_ARGUMENTS)
+
+
+def _mla_problem(call: MlaCall | SparseMlaCall) -> AttentionProblem:
+    fields = call._asdict()
+    query, latent, scale, number = map(fields.pop, ("q_nope", "latent_cache", "k_scale", "k_scale_number"))
+    if call.latent_cache.dtype == torch.float8_e4m3fn:
+        fields |= {"v_scale": scale, "v_scale_number": number}
+    fields |= {"query": query, "key_cache": latent, "value_cache": latent}
+    return AttentionProblem(**fields, float8_scale=scale, float8_scale_number=number)
+
+
+def _through(problem_of: Callable[[Any], AttentionProblem], plan: Plan) -> Plan:
+    """A problem's plan, as one for the operator's own calls."""
+    return plan._replace(
+        work=lambda call: plan.work(problem_of(call)), floats=lambda call: plan.floats(problem_of(call))
+    )

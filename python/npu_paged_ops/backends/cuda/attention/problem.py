@@ -15,7 +15,7 @@ from ..runtime.gpu import Gpu
 from ..runtime.plan import Kernel, Plan, Work, plan
 from ..settings import power_of_2_above
 
-DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "key", "value", "out")
+DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "key", "value", "out", "scale_cache")
 LEAST_FACTOR = 2.0**-41  # of the scores, for a kernel that needs a positive one. It is below any two moderate floats'
 
 Schedule = tuple[list[Kernel], Callable[[dict[str, int]], Work]]  # the function takes `_integers`
@@ -31,10 +31,12 @@ class Numbers(NamedTuple):
     last_value_block: tl.tensor
     key_rows: tl.tensor  # of unpaged keys
     tree_size: tl.tensor  # the tree mask's columns
+    list_size: tl.tensor  # the columns of `indices`
     window: tl.tensor
     score_factor: tl.tensor
     value_factor: tl.tensor
     softcap: tl.tensor
+    float8_scale: tl.tensor
     pieces: tl.tensor  # that the scratch holds
     lanes: tl.tensor  # programs that divide the channels of a join
     shares: tl.tensor  # stream-K's programs for a KV head
@@ -74,7 +76,7 @@ class Constants:
 def plan_schedule(call: AttentionProblem, gpu: Gpu, schedule: Schedule) -> Plan:
     (kernels, work), page = schedule, call.key_cache.shape[1]
     unread: dict[str, Any] = {}
-    if call.rope_cache is not None:  # MLA's kernels use the latent that they loaded as K for V too
+    if call.is_mla:  # its kernels use the latent that they loaded as K for V too
         unread = {"value_cache": None}
     elif call.key is not None:  # a cache's strides are compiled in, and those of unpaged keys may hold a length
         unread = {"key_cache": None, "value_cache": None}
@@ -105,11 +107,14 @@ def _integers(call: AttentionProblem, page: int) -> dict[str, int]:
         integers["key_rows"] = key_blocks
     if call.tree_mask is not None:
         integers["tree_size"] = call.tree_mask.shape[1]
+    if call.indices is not None:
+        integers["list_size"] = call.indices.shape[1]
     return integers
 
 
 def _floats(call: AttentionProblem) -> dict[str, float]:
-    return {"score_factor": call.score_factor, "value_factor": call.value_factor, "softcap": call.softcap or 0.0}
+    floats = {"score_factor": call.score_factor, "value_factor": call.value_factor, "softcap": call.softcap or 0.0}
+    return floats if call.float8_scale_number is None else floats | {"float8_scale": call.float8_scale_number}
 
 
 @triton.jit
@@ -119,10 +124,15 @@ def first_key_row(t: Pointers, s: Strides, n: Numbers, seq: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def paged_length(t: Pointers, s: Strides, n: Numbers, seq: tl.tensor) -> tl.tensor:
+    return clamp(tl.load(at(t.context_lens, s.context_lens, seq), seq < n.batch, 0), n.capacity)
+
+
+@triton.jit
 def context_length(t: Pointers, s: Strides, n: Numbers, seq: tl.tensor) -> tl.tensor:
     """Clamped to what a row of the block table holds, or to the unpaged keys; 0 past the batch."""
     if t.cu_seqlens_k is not None:
-        length = first_key_row(t, s, n, seq + 1) - first_key_row(t, s, n, seq)
+        length = clamp(first_key_row(t, s, n, seq + 1) - first_key_row(t, s, n, seq), n.capacity)
     else:
-        length = tl.load(at(t.context_lens, s.context_lens, seq), seq < n.batch, 0)
-    return clamp(length, n.capacity)
+        length = paged_length(t, s, n, seq)
+    return length

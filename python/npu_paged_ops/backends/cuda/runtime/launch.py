@@ -31,7 +31,7 @@ class _Sized(NamedTuple):
     work: Work
     sizes: list[int]
     strides: list[int]  # the run-time ones
-    words: bytes  # the run-time strides and the integers, 8 bytes each; a narrower parameter is read from the low ones
+    words: list[bytes]  # each round's run-time strides and integers, 8 bytes each; a narrower one is the low bytes
     steps: list[tuple[int, _Step]]  # those that have programs
 
 
@@ -100,11 +100,11 @@ class Launcher:
         sizes, all_strides = [*geometry.sizes, 0], geometry.strides
         strides = [all_strides[axis] if sizes[axis] > 1 else 0 for axis in self._axes]
         steps = [step for step in zip(work.programs, self._steps, strict=False) if step[0]]
-        words = self._pack_words(*strides, *work.integers.values())
+        words = [self._pack_words(*strides, *integers.values()) for integers in work.by_round()]
         return functools.partial(self.run, _Sized(work, sizes, strides, words, steps))
 
     def run(self, sized: _Sized, args: tuple[Any, ...], addresses: list[int]) -> None:
-        work, sizes, _, words, steps = sized
+        work, sizes, _, rounds, steps = sized
         if not steps:
             return self._run_through_triton(sized, args)
         index = self._index
@@ -120,13 +120,14 @@ class Launcher:
         scratch = work.scratch_floats and torch._C._cuda_cudaCachingAllocator_raw_alloc(4 * work.scratch_floats, stream)
         try:
             with self._lock:
-                self._pack(self._buffer, 0, *addresses, scratch, words, floats)
-                for programs, (launch, maps) in steps:
-                    if maps:
-                        held = [driver.tensor_map(addresses[i], sizes[axis], boxes) for _, i, axis, boxes in maps]
-                        for (parameter, _, _, _), (address, _) in zip(maps, held, strict=True):
-                            launch.parameters[parameter] = address
-                    launch.start(programs, stream)
+                for words in rounds:
+                    self._pack(self._buffer, 0, *addresses, scratch, words, floats)
+                    for programs, (launch, maps) in steps:
+                        if maps:
+                            held = [driver.tensor_map(addresses[i], sizes[axis], boxes) for _, i, axis, boxes in maps]
+                            for (parameter, _, _, _), (address, _) in zip(maps, held, strict=True):
+                                launch.parameters[parameter] = address
+                        launch.start(programs, stream)
         finally:
             if scratch:  # the allocator reuses it only for later work on this stream
                 torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
@@ -148,9 +149,11 @@ class Launcher:
         for name, pointer in zip(self.plan.pointers._fields[:-1], self.plan.pointers, strict=False):
             tensors[name] = pointer and given[self._tensors[name]]
             strides[name] = pointer and tuple([next(run_time) if n is None else n for n in pointer.strides])
-        numbers = record(sized.work.integers | self.plan.floats(self._schema.parse(*args)))
+        floats = self.plan.floats(self._schema.parse(*args))
+        steps = enumerate(zip(self.plan.kernels, sized.work.programs, strict=True))
         with torch.cuda.device_of(scratch):
-            for i, (kernel, programs) in enumerate(zip(self.plan.kernels, sized.work.programs, strict=True)):
+            for integers, (i, (kernel, programs)) in itertools.product(sized.work.by_round(), steps):
+                numbers = record(integers | floats)
                 if programs:
                     launch = (kernel.function if gpu.INTERPRETING else self.plan.compiled[i])[programs, 1, 1]
                     launch(record(tensors | {"scratch": scratch}), record(strides), numbers, kernel.constants)

@@ -52,6 +52,10 @@ class Work(NamedTuple):
     integers: dict[str, int]
     programs: Sequence[int]  # of each kernel
     scratch_floats: int = 0
+    rounds: int = 1  # of all the kernels, on one scratch. If there can be several, the integer "round" counts them
+
+    def by_round(self) -> list[dict[str, int]]:
+        return [self.integers, *(self.integers | {"round": i} for i in range(1, self.rounds))]
 
 
 class Plan(NamedTuple):

@@ -1,6 +1,5 @@
 """Plans the portable kernels."""
 
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -11,48 +10,30 @@ from npu_paged_ops.ops.attention import AttentionProblem
 from ...runtime.compiler import KernelTooLarge
 from ...runtime.gpu import Gpu
 from ...runtime.plan import Kernel, Plan, Work, is_aligned
-from ...settings import cdiv, power_of_2_above, power_of_2_below
+from ...settings import cdiv
 from ..problem import LEAST_FACTOR, Constants, Schedule, plan_schedule
 from ..results import JOIN_REGISTERS, join_lanes
 from . import PLAIN_SCORES
+from .parts import Parts, narrow_parts, parts_of
 from .settings import Settings, Shape, choose, share_count, split_count
+from .sparse import attend_lists
 from .split_kv import attend_tiles, join_tiles
 from .splits import ENTRY, FINER, HEADER, JOIN, list_splits
 from .stream_k import NOTE, attend_shares, join_shares
 
 _INVARIANT_SPLITS = 32  # enough to fill a GPU with one long sequence of 8 KV heads
 _LEAST_PIECE = 512  # keys; writing and joining a shorter piece costs more than it saves
-
-
-@dataclass(frozen=True)
-class _Part:
-    start: int
-    width: int  # a power of two
-    stop: int  # the head's size, which start + width may pass
-
-
-@dataclass(frozen=True)
-class _Parts:
-    each: tuple[_Part, ...]
-    count: int
-    width: int
-
-
-@functools.cache
-def _parts(size: int) -> _Parts:
-    """At most two, each as wide as a tensor core needs."""
-    first = max(power_of_2_below(size), 16)
-    second = max(power_of_2_above(size - first), 16) if size > first else 0
-    widths = (2 * first, 0) if second == first else (first if size else 0, second)
-    each = tuple(_Part(start, width, size) for start, width in zip((0, first), widths, strict=True) if width)
-    return _Parts(each, len(each), sum(widths))
+_LEAST_LISTED = 256  # of a list. Lists are short, so longer pieces would leave most SMs idle in a small batch
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Constants(Settings, Constants):
-    key: _Parts
-    rope: _Parts
-    value_parts: _Parts
+    key: Parts
+    rope: Parts
+    value_parts: Parts
+    scale_group: int  # channels that share a scale of the `scale_cache`
+    two_factors: bool  # MLA's two products have a factor each, for a cache that is still float8 when it meets Q
+    float8_number: bool  # there is an `n.float8_scale`
     one_query: bool
     aligned: bool  # KV tiles start at multiples of their size
     folded: bool  # the scores need only a positive factor, which the exponential's own multiply-add applies
@@ -64,29 +45,50 @@ class _Constants(Settings, Constants):
     least_steps: int  # in a piece of `attend_tiles`
 
 
+def _is_gathered(call: AttentionProblem) -> bool:
+    """Whether it is MLA whose latent is listed token by token, or is widened on its way."""
+    return call.indices is not None or (call.is_mla and call.key_cache.itemsize == 1)
+
+
+def _scale_group(call: AttentionProblem) -> int:
+    return call.query.shape[2] // (1 if call.scale_cache is None else call.scale_cache.shape[3])
+
+
+def _parts(call: AttentionProblem) -> tuple[Parts, Parts, Parts]:
+    """Of K, of MLA's rope, and of V."""
+    d, rope = call.query.shape[2], parts_of(0 if call.q_rope is None else call.q_rope.shape[2])
+    key = narrow_parts(d, call.key_cache.itemsize, _scale_group(call)) if _is_gathered(call) else parts_of(d)
+    return key, rope, key if call.is_mla else parts_of(call.out.shape[2])
+
+
 def plan_portable(call: AttentionProblem, gpu: Gpu) -> Plan:
-    d, dv, rope = call.query.shape[2], call.out.shape[2], 0 if call.q_rope is None else call.q_rope.shape[2]
+    key, rope, value = _parts(call)
     caches = [x for x in (call.key_cache, call.value_cache, call.rope_cache) if x is not None]
-    key_width, value_width = _parts(d).width + _parts(rope).width, _parts(dv).width
+    second_bytes = (rope if call.is_mla else value).width * caches[-1].itemsize
     shape = Shape(
         group=max(call.query.shape[1] // call.key_cache.shape[2], 1),
-        key_width=key_width,
-        value_width=value_width,
+        key_width=key.width + rope.width,
+        value_width=value.width,
         itemsize=call.query.itemsize,
-        token_bytes=key_width * call.key_cache.itemsize + (0 if rope else value_width * call.value_cache.itemsize),
-        one_query=call.cu_seqlens_q is None,
+        token_bytes=key.width * call.key_cache.itemsize + second_bytes,
+        one_query=call.cu_seqlens_q is None or call.indices is not None,
         window=call.window,
         streamed=all(is_aligned(x) and x.itemsize > 1 for x in caches),
-        even_parts=len({part.width for size in (d, rope, dv) for part in _parts(size).each}) == 1,
+        even_parts=len({part.width for parts in (key, rope, value) for part in parts.each}) == 1,
         tree=call.tree_mask is not None,
+        gathered=_is_gathered(call),
+        widened_bytes=key.width * call.query.itemsize if call.is_mla and call.key_cache.itemsize == 1 else 0,
     )
     settings = choose(shape, gpu, call.batch_invariant)
     if call.query.shape[1] == 0:
         return plan_schedule(call, gpu, ([], lambda n: Work(n, [])))
     while True:
         try:
-            c = _constants(gpu, call, shape, settings, rope)
-            schedule = _shares(gpu, c) if c.by_shares else _tiles(gpu, c, call.batch_invariant)
+            c = _constants(gpu, call, shape, settings)
+            if call.indices is not None:
+                schedule = _lists(gpu, c)
+            else:
+                schedule = _shares(gpu, c) if c.by_shares else _tiles(gpu, c, call.batch_invariant)
             return plan_schedule(call, gpu, schedule)._replace(in_slices=call.batch_invariant and c.one_query)
         except KernelTooLarge:
             if (smaller := settings.smaller()) is None:
@@ -94,23 +96,30 @@ def plan_portable(call: AttentionProblem, gpu: Gpu) -> Plan:
             settings = smaller
 
 
-def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Settings, rope: int) -> _Constants:
+def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Settings) -> _Constants:
     short = call.window is not None and call.window <= _LEAST_PIECE
+    key, rope, value = _parts(call)
+    rescaled = call.scale_cache is not None
+    float8_values = call.value_cache.itemsize == 1 and not rescaled
+    float8_rope = call.rope_cache is not None and call.rope_cache.itemsize == 1
     return _Constants(
         **vars(Constants.of(call, gpu)),
         **vars(settings),
-        key=_parts(call.query.shape[2]),
-        rope=_parts(rope),
-        value_parts=_parts(call.out.shape[2]),
+        key=key,
+        rope=rope,
+        value_parts=value,
+        scale_group=_scale_group(call),
+        two_factors=call.is_mla and (float8_values or float8_rope),
+        float8_number=call.float8_scale_number is not None,
         one_query=shape.one_query,
         aligned=not (shape.one_query and call.window is not None),
         folded=not lacking(call, PLAIN_SCORES) and settings.rows >= 64 and call.score_factor > LEAST_FACTOR,
         boost=15.0 * (call.value_cache.dtype != torch.bfloat16 and call.query.dtype != torch.float32),
-        adds_apart=call.value_cache.itemsize == 1 and call.query.dtype == torch.bfloat16,
+        adds_apart=float8_values and call.query.dtype == torch.bfloat16,
         never_split=not settings.by_shares and (short if shape.one_query else call.batch_invariant),
         may_list=not shape.one_query and not call.batch_invariant,
         late_sum=settings.rows < 64,
-        least_steps=cdiv(_LEAST_PIECE, settings.keys),
+        least_steps=cdiv(_LEAST_PIECE if call.indices is None else _LEAST_LISTED, settings.keys),
     )
 
 
@@ -168,3 +177,16 @@ def _tiles(gpu: Gpu, c: _Constants, invariant: bool) -> Schedule:
         return Work(n, programs[: len(kernels)], pieces * (c.dv + 2) + notes)
 
     return kernels, work
+
+
+def _lists(gpu: Gpu, c: _Constants) -> Schedule:
+    def work(n: dict[str, int]) -> Work:
+        tiles, rows = n["tokens"] * cdiv(c.group, c.rows), n["query_rows"]
+        most_pieces = max(min(split_count(tiles, c, gpu), cdiv(n["list_size"], c.least_steps * c.keys)), 1)
+        split = most_pieces > 1
+        lanes, pieces = join_lanes(rows, c.dv, gpu), rows * most_pieces * split
+        n |= {"tiles": tiles, "most_pieces": most_pieces, "pieces": pieces, "lanes": lanes}
+        programs = [tiles * most_pieces, min(rows, 16 * gpu.sms) * lanes * split]
+        return Work(n, programs, (pieces * (c.dv + 2) + rows) * split)
+
+    return [Kernel(attend_lists, c, c.warps), Kernel(join_tiles, c, warps=1, registers=JOIN_REGISTERS)], work

@@ -8,7 +8,8 @@ import triton.language as tl
 from ...common import Pointers, Strides, at2, exp, finite
 from ..problem import Numbers
 from ..results import head_options, normalise, peaks, read_accs, read_sums
-from .softmax import Partial, Rows, part_channels
+from .parts import part_channels
+from .softmax import Partial, Rows
 
 
 @triton.jit

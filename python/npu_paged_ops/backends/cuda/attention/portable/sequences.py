@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...common import Pointers, Strides, at
-from ..problem import Numbers
+from ..problem import Numbers, paged_length
 
 PROBES = tl.constexpr(128)
 
@@ -51,3 +51,21 @@ def find_sequence(
         seqs = base + tl.arange(0, PROBES)
         seq = tl.max(tl.where(_probe(t, s, n, seqs, place, FIRST, C)[0], seqs, seq))
     return seq
+
+
+@triton.jit
+def _first_token(seq: tl.tensor, first_token: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return first_token
+
+
+@triton.jit
+def find_query(t: Pointers, s: Strides, n: Numbers, token: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Its sequence, its position, and the token after that sequence's. One that no sequence claims is at -1."""
+    if t.cu_seqlens_q is None:
+        seq, first, count = token, token, 1
+    else:
+        seq = find_sequence(t, s, n, token, _first_token, C)
+        first, count = queries_of(t, s, n, seq)
+    stop, length = first + count, paged_length(t, s, n, seq)
+    claimed = (token >= first) & (token < stop)
+    return seq, tl.where(claimed, length - (stop - token), -1), tl.where(claimed, stop, token + 1)

@@ -23,6 +23,8 @@ class Shape(NamedTuple):
     streamed: bool  # the caches go to shared memory as they are: aligned, and not float8
     even_parts: bool  # K and V are cut into parts of one width
     tree: bool  # there is a tree mask
+    gathered: bool  # MLA's latent is listed token by token, or is float8
+    widened_bytes: int  # of a token's float8 latent, which both products read from a buffer of its own
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ def _most_rows(shape: Shape) -> int:
     """The accumulator must leave half of the registers. float32 has no tensor cores to feed, and unrolls its tiles."""
     if shape.itemsize == 4:
         return 32 if max(shape.key_width, shape.value_width) <= 128 else 16
+    if shape.gathered:  # beside wgmma's tiles, its addresses and scales would spill
+        return 32
     if not shape.streamed and not shape.even_parts:
         # From 64 rows Hopper uses wgmma. Operands that pass through registers then share one buffer, and where their
         # widths differ, the ptxas of Triton 3.6 leaves the second one's descriptor uninitialised.
@@ -92,6 +96,8 @@ def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
     if shape.itemsize == 4:
         return Settings(rows, rows, 2, 4, per_sm=2, by_shares=False)
     warps = 8 if rows >= 64 or rows * shape.value_width > 4 * _WARP_ACCUMULATOR else 4
+    if shape.gathered:  # its steps are long, so their masks cost little
+        return Settings(rows, 64, 3, 8 if gpu.shared_bytes > 192 << 10 else warps, per_sm=1, by_shares=False)
     # Invariance needs one loop: two could be compiled to round differently, and which a key meets depends on its rows.
     settings = Settings(rows, 64, 3, warps, per_sm=1, by_shares=False, peeled=not batch_invariant)
     if gpu.capability == 90 and shape.streamed and max(shape.key_width, shape.value_width) <= 128 and not shape.tree:
@@ -107,7 +113,8 @@ def _shared_bytes(shape: Shape, settings: Settings, gpu: Gpu) -> int:
     """Hopper's wide products read K and V from shared memory, so it keeps a stage that older ones free."""
     in_place = gpu.capability >= 90 and settings.rows >= 64
     buffers = max(settings.stages - (0 if in_place else 1), 1)
-    return buffers * settings.keys * shape.token_bytes + settings.rows * shape.key_width * shape.itemsize
+    tiles = settings.keys * (buffers * shape.token_bytes + shape.widened_bytes)
+    return tiles + settings.rows * shape.key_width * shape.itemsize
 
 
 def share_count(units: int, batch: int, settings: Settings, gpu: Gpu) -> int:

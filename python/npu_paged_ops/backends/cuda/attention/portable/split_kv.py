@@ -18,6 +18,7 @@ from ...common import Pointers, Strides, split_rows
 from ..problem import Numbers, context_length
 from ..results import head_options, join_pieces, notes
 from ..visibility import oldest_key, visible, visible_within
+from .loaders import Source
 from .results import join_row, write_pieces, write_rows
 from .sequences import find_sequence, queries_of
 from .softmax import Keys, Rows, attend
@@ -108,7 +109,7 @@ def _keys_in_ranges(rows: Rows, C: tl.constexpr) -> Keys:
 
 
 @triton.jit
-def _note_pieces(t: Pointers, n: Numbers, rows: Rows, cut: Cut, count: tl.tensor, C: tl.constexpr) -> None:
+def note_pieces(t: Pointers, n: Numbers, rows: Rows, cut: Cut, count: tl.tensor, C: tl.constexpr) -> None:
     packed = rows.token * (C.kv_heads * C.group) + rows.head
     if n.most_pieces > 1:
         tl.store(notes(t, n, C) + packed, count, rows.exists)
@@ -119,7 +120,7 @@ def _note_pieces(t: Pointers, n: Numbers, rows: Rows, cut: Cut, count: tl.tensor
 
 
 @triton.jit
-def _attend_piece(
+def attend_piece(
     t: Pointers, s: Strides, n: Numbers, rows: Rows, span: Keys, cut: Cut, piece: tl.tensor, size: tl.tensor,
     count: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -158,7 +159,7 @@ def attend_tiles(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     position, exists = shift + tokens, tokens < query_count
     lo, hi = visible_within(t, s, n, token, exists, position, length, C)
     tree = length if t.tree_mask is None else load_tree(t, s, n, token, exists, query_count, length)
-    rows = Rows(seq, kv_head, token, head, position, exists, lo, hi, tree)
+    rows = Rows(Source(seq, kv_head, first_token, shift), token, head, position, exists, lo, hi, tree)
     if t.key_ranges is not None:
         span = _keys_in_ranges(rows, C)
     else:
@@ -170,15 +171,15 @@ def attend_tiles(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     size = tl.maximum(tl.cdiv(span.stop - span.start, cut.splits * C.keys), C.least_steps) * C.keys
     count = tl.maximum(tl.cdiv(span.stop - span.start, size), 1)
     if not C.never_split and cut.worker == 0:
-        _note_pieces(t, n, rows, cut, count, C)
+        note_pieces(t, n, rows, cut, count, C)
     if C.never_split:
         options = head_options(t, s, n, rows.head, rows.exists, C)
         write_rows(t, s, rows, options, attend(t, s, n, rows, span, C), C)
     elif C.one_query:
         for piece in range(cut.worker, count, n.workers):
-            _attend_piece(t, s, n, rows, span, cut, tl.cast(piece, tl.int32), size, count, C)
+            attend_piece(t, s, n, rows, span, cut, tl.cast(piece, tl.int32), size, count, C)
     elif cut.worker < count:  # as many workers as pieces: a loop here would cost wide tiles their registers
-        _attend_piece(t, s, n, rows, span, cut, cut.worker, size, count, C)
+        attend_piece(t, s, n, rows, span, cut, cut.worker, size, count, C)
 
 
 @triton.jit

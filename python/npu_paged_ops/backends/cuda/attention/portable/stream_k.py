@@ -17,6 +17,7 @@ from ...common import SCAN, Pointers, Strides, begin
 from ..problem import Numbers, context_length
 from ..results import head_options, join_pieces, notes
 from ..visibility import oldest_key, visible
+from .loaders import Source
 from .results import join_row, write_pieces, write_rows
 from .softmax import Keys, Rows, attend
 
@@ -85,9 +86,8 @@ def attend_shares(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
                 tl.store(notes(t, n, C) + tl.where(by_seq, seq, share) * NOTE + i, fields[i])
 
         zeros = tl.zeros([C.rows], tl.int32)
-        rows = Rows(
-            seq, kv_head, seq + zeros, heads, length - 1 + zeros, exists, oldest + zeros, length + zeros, length
-        )
+        source = Source(seq, kv_head, seq, length - 1)
+        rows = Rows(source, seq + zeros, heads, length - 1 + zeros, exists, oldest + zeros, length + zeros, length)
         partial = attend(t, s, n, rows, Keys(start, start, stop, start, stop), C)
         if (first >= share_start) & (first + steps <= share_stop):
             write_rows(t, s, rows, options, partial, C)
