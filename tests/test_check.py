@@ -4,6 +4,8 @@ import importlib
 
 import pytest
 
+from npu_paged_ops._check._case import mismatches
+from npu_paged_ops._check._served import cuda_cases
 from tests.atb.common import python
 from tests.backend import never, only
 from tests.calls import OPERATORS, served_by
@@ -70,6 +72,17 @@ def test_a_wrong_element_fails_its_operator_alone(backend, check, plant, functio
     assert f"FAILED: {', '.join(f'{name} on cpu' for name in operators)}\n" in report
     assert f"      {written}[0, 0" in report
     assert operators_with("ok", report) == set(OPERATORS) - set(operators)
+
+
+@only("interpreter")
+def test_the_gpus_indexer_case_passes_in_any_order_and_fails_on_a_wrong_pick(backend):
+    """The interpreter stands in for a GPU, and the reference gives the known values."""
+    case = next(case for case in cuda_cases(float8=True) if case.any_order)
+    known = case.operator(**case.arguments).sort().values
+    with backend.active():
+        assert not mismatches(case._replace(known={"out": known}), "cpu")
+        known[0, 0] += 1
+        assert mismatches(case._replace(known={"out": known}), "cpu")
 
 
 @only("ascend")

@@ -63,7 +63,7 @@ def test_a_hopper_gpu_warns_once_of_a_triton_that_it_does_not_know(backend, laun
 
 def test_check_names_each_kernel_and_why_not_a_faster_one(backend, expects_hopper, check):
     cases = re.findall(r" ok\n +served by (.*)\n(?: +the faster Hopper kernel needs (.*))?", check("cuda:0")[1])
-    assert len(cases) == 12
+    assert len(cases) == (17 if torch.cuda.get_device_capability() >= (8, 9) else 14)
     decode, prefill, alibi, mla = cases[4:8]
     assert decode == ("attend_shares, join_shares", "")
     if expects_hopper:

@@ -12,7 +12,7 @@ import torch
 from npu_paged_ops._check import _system
 from npu_paged_ops._check._case import Case, mismatches
 from npu_paged_ops._check._known import known_cases
-from npu_paged_ops._check._served import ascend_cases, served_cases
+from npu_paged_ops._check._served import ascend_cases, cuda_cases, served_cases
 from npu_paged_ops.ops._operator import forget_signatures
 
 
@@ -37,11 +37,17 @@ def _check(parser: argparse.ArgumentParser, chosen: str | None) -> int:
     tried = [device.name for device in devices if device.state == "ready"]
     for name in tried:
         print(f"{name}, against {'known values' if name == 'cpu' else 'the reference on the CPU'}")
-        cases = known_cases() if name == "cpu" else served() + (ascend_cases() if name.startswith("npu") else [])
+        cases = known_cases() if name == "cpu" else served() + _own_cases(name)
         failures += [f"{case.operator.__name__} on {name}" for case in cases if not _passes(case, name)]
         print()
     print(f"FAILED: {', '.join(dict.fromkeys(failures))}" if failures else f"All passed on {', '.join(tried)}")
     return 1 if failures else 0
+
+
+def _own_cases(device: str) -> list[Case]:
+    if device.startswith("npu"):
+        return ascend_cases()
+    return cuda_cases(float8=torch.cuda.get_device_capability(device) >= (8, 9))
 
 
 def _table(title: str, rows: dict[str, str]) -> None:

@@ -18,6 +18,7 @@ class Case(NamedTuple):
     arguments: dict[str, Any]  # by name; tensors are on the CPU
     known: dict[str, Tensor] | None = None  # what it returns and writes; None asks the reference
     exact: bool = False
+    any_order: bool = False  # within each row of `out`
 
 
 def paged(*args: Any, caches: tuple[str, str] = ("key_cache", "value_cache"), **options: Any) -> dict[str, Any]:
@@ -39,7 +40,8 @@ def _run(case: Case, device: str) -> dict[str, Tensor]:
     if returned is not None:
         names = _RESULTS.get(case.operator.__name__, ("out", "lse"))
         tensors = dict(zip(names, returned if isinstance(returned, tuple) else (returned,), strict=True)) | tensors
-    return {name: x.cpu() for name, x in tensors.items()}
+    results = {name: x.cpu() for name, x in tensors.items()}
+    return results | {"out": results["out"].sort().values} if case.any_order else results
 
 
 def _mismatch(name: str, actual: Tensor, expected: Tensor, exact: bool) -> str | None:

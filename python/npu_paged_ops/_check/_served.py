@@ -10,7 +10,7 @@ import npu_paged_ops as ops
 from npu_paged_ops._check._case import Case, paged
 
 _HEADS, _KV_HEADS, _D = 8, 2, 128
-_BF16, _F16 = torch.bfloat16, torch.float16
+_BF16, _F16, _F8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 
 def served_cases() -> list[Case]:
@@ -26,6 +26,13 @@ def ascend_cases() -> list[Case]:
         torch.default_generator.manual_seed(0)
         prefill = _call(torch.float32, [333, 600], [70, 1])
         return [Case(ops.paged_prefill, "float32, contexts of up to 600", prefill), _mla(128), _sparse_mla()]
+
+
+def cuda_cases(float8: bool) -> list[Case]:
+    """Sparse attention and, where the GPU converts float8, the MLA caches of that dtype."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return [_sparse_mla(), _indexer(_F8), *_float8_mla()] if float8 else [_sparse_mla(), _indexer(_BF16)]
 
 
 def _unpaged_and_masked() -> list[Case]:
@@ -102,6 +109,39 @@ def _sparse_mla() -> Case:
     indices = (torch.rand(3, 300) * 1.25 - 0.125) * call["context_lens"][:, None]  # a fifth lie outside the context
     call |= {"indices": indices.floor().int(), "sinks": _uniform(torch.float32, 64, limit=4)}
     return Case(ops.sparse_mla, "bfloat16, 64 heads of 512 + 64, lists of 300, sinks", call)
+
+
+def _indexer(dtype: torch.dtype) -> Case:
+    """Small integers make every logit exact, so that rounding changes no pick."""
+    lengths = [9000, 0, 37]
+    keys = torch.randint(-2, 3, (sum(lengths), 1, _D)).to(dtype)
+    call = paged(keys, keys, lengths, page_size=64)
+    call |= {"cu_seqlens_q": torch.tensor([0, 5, 5, 7]), "top_k": 2048}
+    call |= {"query": torch.randint(-2, 3, (7, 64, _D)).to(dtype), "weights": torch.randint(-4, 5, (7, 64)).float()}
+    del call["value_cache"]
+    if dtype == _F8:
+        call["scale_cache"] = _scales(call["key_cache"], 1)
+    label = f"{str(dtype).removeprefix('torch.')}, the top 2048 of up to 9000"
+    return Case(ops.lightning_indexer, label, call, any_order=True)
+
+
+def _scales(cache: Tensor, groups: int) -> Tensor:
+    return torch.randint(-2, 1, (*cache.shape[:3], groups)).exp2()
+
+
+def _float8_mla() -> list[Case]:
+    call = _mla(16).arguments
+    latent, rope = call["latent_cache"].to(_F8), call["rope_cache"].to(_F8)
+    by_group = {"latent_cache": latent, "scale_cache": _scales(latent, 4)}
+    store = {"key": _uniform(_BF16, 70, 1, 512) * torch.rand(70, 1, 1).to(_BF16), "key_cache": latent}
+    store |= {"value": _uniform(_BF16, 70, 1, 64), "value_cache": call["rope_cache"]}
+    store |= {"scale_cache": by_group["scale_cache"], "slot_mapping": torch.randperm(len(latent) * 64)[:70]}
+    plain = {"latent_cache": latent, "rope_cache": rope, "k_scale": 0.7}
+    return [
+        Case(ops.paged_cache_store, "float8, with 4 scales a token", store, exact=True),
+        Case(ops.mla_decode, "float8, with 4 scales a token", call | by_group),
+        Case(ops.mla_decode, "float8, with one scale", call | plain),
+    ]
 
 
 def _merge() -> Case:
