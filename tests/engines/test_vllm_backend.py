@@ -130,6 +130,34 @@ def test_a_float8_cache_with_scales(vllm, start):
         assert_agrees(model, [output], past_key_values=Rounding())
 
 
+def test_a_float8_mla_cache(vllm, start):
+    """A step that expands its own tokens reads only the earlier ones from the cache. The others read all from it."""
+    model, scale = model_of("mla", num_hidden_layers=1), 0.07
+    engine = start(model, kv_cache_dtype="fp8")
+    engine.apply_model(lambda served: served.model.layers[0].self_attn.mla_attn.mla_attn._k_scale.fill_(scale).item())
+
+    def rounded(x, cached):
+        return torch.cat([(x[..., :cached, :] / scale).to(torch.float8_e4m3fn).float() * scale, x[..., cached:, :]], -2)
+
+    def assert_agrees_if_cached(output, cached, steps):
+        class Rounding(transformers.DynamicCache):
+            def update(self, key, value, *rest, **more):
+                nope, rope = key.tensor_split([model.config.qk_nope_head_dim], -1)
+                return torch.cat([nope, rounded(rope, cached)], -1), value
+
+        tokens, logprobs = list(output.outputs[0].token_ids), output.outputs[0].logprobs
+        norm = model.model.layers[0].self_attn.kv_a_layernorm
+        with norm.register_forward_hook(lambda module, inputs, latent: rounded(latent, cached)):
+            logits = model(torch.tensor([output.prompt_token_ids + tokens]), past_key_values=Rounding()).logits
+        for i in steps:
+            expected = logits[0, i - len(tokens) - 1].log_softmax(0)[list(logprobs[i])]
+            torch.testing.assert_close(torch.tensor([x.logprob for x in logprobs[i].values()]), expected, **CLOSE)
+
+    (output,) = generate(vllm, engine, random_prompts(300))  # in steps of 160 and 140
+    assert_agrees_if_cached(output, 160, [0])
+    assert_agrees_if_cached(output, 512, range(1, TOKENS))
+
+
 @pytest.mark.parametrize(("model_type", "settings"), [("bert", {}), ("modernbert", {"local_attention": 16})])
 def test_encoders(vllm, start, tmp_path, model_type, settings):
     sizes = {name: x for name, x in SIZES.items() if name not in ("head_dim", "num_key_value_heads")}
@@ -146,7 +174,7 @@ def test_encoders(vllm, start, tmp_path, model_type, settings):
         torch.testing.assert_close(output.outputs.data, model(torch.tensor([prompt])).last_hidden_state[0], **CLOSE)
 
 
-@pytest.mark.parametrize(("kind", "cache"), [("grouped", "fp8_e5m2"), ("mla", "fp8")])
+@pytest.mark.parametrize(("kind", "cache"), [("grouped", "fp8_e5m2"), ("mla", "fp8_ds_mla")])
 def test_a_cache_that_we_lack_is_refused_at_start_up(start, kind, cache):
     with pytest.raises(ValueError, match="kv_cache_dtype not supported"):
         start(model_of(kind), kv_cache_dtype=cache)

@@ -24,7 +24,7 @@ def _answer(value: bool) -> Any:
 
 class _Common(AttentionBackend):
     supported_dtypes: ClassVar = list(_checks.DATA_DTYPES)
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_attention.FLOAT8]
     supports_device_cpu_query_lens_mismatch = _answer(False)  # the host's query lengths choose the operator
 
     @staticmethod
@@ -57,7 +57,6 @@ class _Common(AttentionBackend):
 
 
 class Backend(_Common):
-    supported_kv_cache_dtypes: ClassVar = [*_Common.supported_kv_cache_dtypes, *_attention.FLOAT8]
     forward_includes_kv_cache_update = False
     supports_attn_type = supports_non_causal = supports_sink = supports_sliding_window = _answer(True)
     supports_batch_invariance = supports_per_head_quant_scales = _answer(True)

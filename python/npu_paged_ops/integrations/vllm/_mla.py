@@ -13,6 +13,7 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from npu_paged_ops import merge_attention, mla_decode, paged_cache_load, paged_cache_store, varlen_attention
 from npu_paged_ops.integrations.vllm import _batches, _shards
+from npu_paged_ops.integrations.vllm._attention import FLOAT8
 
 # With DeepSeek's sizes, expanding a key costs what attending to it in the latent adds for about 170 queries.
 _MOST_LATENT_QUERIES = 128
@@ -97,7 +98,7 @@ class Builder(AttentionMetadataBuilder):
 
 class Impl(MLAAttentionImpl):
     can_return_lse_for_decode = supports_dcp = True
-    supports_pcp = False
+    supports_pcp = supports_quant_query_input = False
 
     def __init__(
         self, *, num_heads: int, head_size: int, scale: float, num_kv_heads: int, kv_cache_dtype: str,
@@ -110,22 +111,26 @@ class Impl(MLAAttentionImpl):
                 raise NotImplementedError(f"{name} is not supported with MLA: choose another --attention-backend")
         self.num_heads, self.head_size, self.num_kv_heads, self.scale = num_heads, head_size, num_kv_heads, float(scale)
         self.kv_cache_dtype, self.kv_b_proj = kv_cache_dtype, kv_b_proj
+        self._is_float8 = kv_cache_dtype in FLOAT8
         self._cached_sizes, self._expanded_sizes = [kv_lora_rank, qk_rope_head_dim], [qk_nope_head_dim, v_head_dim]
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
 
     def _caches(self, pool: Tensor) -> tuple[Tensor, Tensor]:
-        """vLLM's pool is [N, P, latent and rope]."""
-        latent, rope = pool[:, :, None].split(self._cached_sizes, dim=3)
+        """vLLM's pool is [N, P, latent and rope], and may hold float8 as bytes."""
+        data = pool.view(torch.float8_e4m3fn) if self._is_float8 else pool
+        latent, rope = data[:, :, None].split(self._cached_sizes, dim=3)
         return latent, rope
 
     def do_kv_cache_update(
-        self, kv_c_normed: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *float8_settings: Any
-    ) -> None:
+        self, kv_c_normed: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, kv_cache_dtype: str,
+        k_scale: Tensor, *hints: Any,
+    ) -> None:  # fmt: skip
         if kv_cache.numel():
-            slots = slot_mapping.flatten()
-            paged_cache_store(kv_c_normed[: len(slots), None], k_pe[: len(slots)], *self._caches(kv_cache), slots)
+            slots, scale = slot_mapping.flatten(), k_scale if self._is_float8 else None
+            rows = kv_c_normed[: len(slots), None], k_pe[: len(slots)]
+            paged_cache_store(*rows, *self._caches(kv_cache), slots, k_scale=scale, v_scale=scale)
 
     def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Step, layer: Any) -> Any:
         """Under context parallelism vLLM joins the ranks' results, by their LSEs."""
@@ -135,6 +140,7 @@ class Impl(MLAAttentionImpl):
         result = mla_decode(
             q_nope, q_rope, *self._caches(kv_c_and_k_pe_cache), table, lengths, scale=self.scale,
             cu_seqlens_q=cu_seqlens_q, return_lse=self.need_to_return_lse_for_decode,
+            k_scale=layer._k_scale if self._is_float8 else None,
         )  # fmt: skip
         return result if self.need_to_return_lse_for_decode else (result, None)
 
@@ -150,7 +156,7 @@ class Impl(MLAAttentionImpl):
         result: Any = varlen_attention(
             q, *self._expanded(kv_c_normed, k_pe), offsets, scale=self.scale, out=out, return_lse=bool(step.chunks)
         )
-        for latent, rope, cu_seqlens_k in self._cached(kv_c_and_k_pe_cache, step):
+        for latent, rope, cu_seqlens_k in self._cached(kv_c_and_k_pe_cache, step, k_scale, q.dtype):
             part: Any = varlen_attention(
                 q, *self._expanded(latent, rope), offsets, cu_seqlens_k, causal=False, scale=self.scale, return_lse=True
             )
@@ -163,16 +169,21 @@ class Impl(MLAAttentionImpl):
         nope, value = self.kv_b_proj(latent)[0].unflatten(1, (self.num_heads, -1)).split(self._expanded_sizes, dim=2)
         return torch.cat([nope, rope.expand(-1, self.num_heads, -1)], dim=2), value
 
-    def _cached(self, pool: Tensor, step: Prefill) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _cached(
+        self, pool: Tensor, step: Prefill, k_scale: Tensor, dtype: torch.dtype
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Every rank's part of every chunk, with its offsets. All queries see all of them, so their order is free."""
+        caches = self._caches(pool)
         for chunk in step.chunks:
             # Zeros, as a quantized projection may take its scale from unfilled rows too.
-            parts = pool.new_zeros((1, chunk.rows, 1, self.head_size))
+            parts = caches[0].new_zeros((1, chunk.rows, 1, self.head_size))
             latent, rope = parts[0].split(self._cached_sizes, dim=2)
             paged_cache_load(
-                *self._caches(pool), step.block_table, chunk.cu_seqlens_k[self.dcp_rank], cumsum=True,
+                *caches, step.block_table, chunk.cu_seqlens_k[self.dcp_rank], cumsum=True,
                 seq_starts=chunk.seq_starts[self.dcp_rank], key=latent, value=rope,
             )  # fmt: skip
+            if self._is_float8:
+                parts = parts.float().mul_(k_scale).to(dtype)
             if self.dcp_world_size > 1:
                 parts = get_dcp_group().all_gather(parts, dim=0)
             for part, cu_seqlens_k in zip(parts, chunk.cu_seqlens_k, strict=True):
