@@ -10,7 +10,7 @@ from npu_paged_ops.ops.attention import AttentionProblem
 
 from ..runtime import compiler
 from ..runtime.gpu import Gpu
-from ..runtime.plan import LOG, Plan, is_aligned
+from ..runtime.plan import LOG, Plan, alignment
 from . import hopper
 from .portable.plan import plan_portable
 from .problem import DATA, LEAST_FACTOR
@@ -45,7 +45,7 @@ def why_not_hopper(call: AttentionProblem, gpu: Gpu) -> str | None:
         needs["a page size that is a multiple of 8"] = call.key_cache.shape[1] % 8 == 0
     needs |= {
         "float16 or bfloat16": call.query.dtype != torch.float32,
-        "rows aligned to 16 bytes": all(map(is_aligned, data)),
+        "rows aligned to 16 bytes": all(alignment(x) >= (8 if x.itemsize == 1 else 16) for x in data),
         "caches that are neither empty nor broadcast": all(
             len(x) > 0 and x.stride(0) > 0 and all(x.stride(i) > 0 or x.shape[i] == 1 for i in (1, 2)) for x in caches
         ),

@@ -41,7 +41,7 @@ class Pointer(NamedTuple):
 
     element: str
     strides: tuple[int | None, ...]  # None: passed at run time
-    multiple: int  # the address and every stride are multiples of this many elements, 16 bytes; or 0
+    alignment: int  # the address and every stride are multiples of this many bytes; or 0
 
 
 class Signature(NamedTuple):
@@ -100,13 +100,14 @@ def _source(kernel: Any, signature: Signature) -> Any:
         t[name] = f"*{pointer.element}"
         if pointer.strides:
             s[name] = tuple("i64" if stride is None else "constexpr" for stride in pointer.strides)
-        if pointer.multiple:
-            hints[0, i] = [["tt.divisibility", 16]]
+        if pointer.alignment:
+            hints[0, i] = [["tt.divisibility", pointer.alignment]]
         for axis, stride in enumerate(pointer.strides):
             if stride is not None:
                 fixed[1, i, axis] = stride
-            elif pointer.multiple:
-                hints[1, i, axis] = [["tt.divisibility", pointer.multiple]]
+            elif pointer.alignment:
+                elements = 8 * pointer.alignment // tl.str_to_ty(pointer.element, None).primitive_bitwidth
+                hints[1, i, axis] = [["tt.divisibility", elements]]
     arguments = {"t": record(t), "s": record(s), "n": signature.numbers, "C": "constexpr"}
     if not kernel.is_gluon():
         return ASTSource(kernel, arguments, fixed, hints)

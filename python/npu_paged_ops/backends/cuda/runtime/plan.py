@@ -2,6 +2,7 @@
 alignment of data rows."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -76,20 +77,24 @@ class Plan(NamedTuple):
     in_slices: bool = False  # the scratch grows with the batch, which may be cut between any two sequences
 
 
-def is_aligned(x: Tensor) -> bool:
-    """Whether rows can be moved in 16 bytes. The token stride counts even for one token, as it will for more."""
+def alignment(x: Tensor) -> int:
+    """The bytes, up to 16, that rows can be moved in. The token stride counts even for one token, as it will for more."""
     strides = [stride for size, stride in zip(x.shape[1:-1], x.stride()[1:-1], strict=True) if size > 1]
-    return x.data_ptr() % 16 == 0 and all(n * x.itemsize % 16 == 0 for n in (*strides, x.stride(0), x.shape[-1]))
+    return math.gcd(16, x.data_ptr(), *(n * x.itemsize for n in (*strides, x.stride(0), x.shape[-1])))
+
+
+def is_aligned(x: Tensor) -> bool:
+    return alignment(x) == 16
 
 
 def _describe(name: str, x: Tensor, is_data: bool, gpu: Gpu) -> Pointer:
     element = "u8" if x.dtype == torch.float8_e4m3fn and not gpu.float8 else _ELEMENT_TYPES[x.dtype]
     if not is_data:
         return Pointer(element, (None,) * max(x.dim(), 1), 0)
-    strides: tuple[int | None, ...] = (None,) * (x.dim() - 1)
     if is_cache(name):
         strides = (x.stride(0), *(x.stride(axis) * (x.shape[axis] > 1) for axis in (1, 2)))
-    return Pointer(element, strides, 16 // x.itemsize if is_aligned(x) else 0)
+        return Pointer(element, strides, alignment(x))
+    return Pointer(element, (None,) * (x.dim() - 1), 16 if is_aligned(x) else 0)
 
 
 def plan(
@@ -103,7 +108,7 @@ def plan(
     fields = [name for name, kind in type(call).__annotations__.items() if Tensor in (kind, *get_args(kind))]
     tensors = {name: getattr(call, name) for name in (*data, *fields)}
     described = {name: None if x is None else _describe(name, x, name in data, gpu) for name, x in tensors.items()}
-    pointers = record({**described, "scratch": Pointer("fp32", (), 4)})
+    pointers = record({**described, "scratch": Pointer("fp32", (), 16)})
     integers = work(call).integers
     numbers = record({name: _NUMBER_TYPES[type(x)] for name, x in (integers | floats(call)).items()})
     last_integer = sum(1 + x.strides.count(None) for x in pointers if x) + len(integers) - 1

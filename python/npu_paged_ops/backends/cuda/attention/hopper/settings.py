@@ -9,7 +9,7 @@ from npu_paged_ops.ops.attention import AttentionProblem
 
 from ...runtime.driver import SWIZZLE_BYTES, Boxes
 from ...runtime.gpu import Gpu
-from ...runtime.plan import Kernel, Plan, Work
+from ...runtime.plan import Kernel, Plan, Work, is_aligned
 from ...settings import cdiv
 from ..problem import Constants, plan_schedule
 from ..results import JOIN_REGISTERS, join_lanes
@@ -68,7 +68,11 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
     # Small boxes keep the rows to clean few, which counts in MLA's KV tiles: they are a third of shared memory.
     box = min(16 if is_mla else 64, shape.keys)
     if call.key is None:
-        box = math.gcd(c.page, box) if c.page % 8 == 0 else 1
+        box = (
+            math.gcd(c.page, box)
+            if c.page % 8 == 0 and is_aligned(call.key_cache) and is_aligned(call.value_cache)
+            else 1
+        )
     # With three consumers a second look at the scores would spill; with a wider V it saves nothing.
     optimistic = bfloat16 and value_width <= 128 and shape.consumers == 2 and not call.batch_invariant
     return _Constants(

@@ -12,7 +12,7 @@ import triton.language as tl
 from ...common import Pointers, Strides, at, at2, at3
 from ...runtime.gpu import INTERPRETING
 from ..problem import Numbers, first_key_row
-from .parts import load_parts, part_channels
+from .parts import load_pairs, load_parts, part_channels
 
 _COMPILED = tl.constexpr(not INTERPRETING)
 
@@ -123,7 +123,8 @@ def _load_pages(
     t: Pointers, s: Strides, k_blocks: tl.tensor, v_blocks: tl.tensor, page_rows: tl.tensor, kv_head: tl.tensor,
     owned: tl.tensor, C: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    k = load_parts(at3(t.key_cache, s.key_cache, k_blocks, page_rows, kv_head), owned, C.key)
+    load: tl.constexpr = load_pairs if C.paired else load_parts
+    k = load(at3(t.key_cache, s.key_cache, k_blocks, page_rows, kv_head), owned, C.key)
     if t.scale_cache is not None:
         k = _rescaled(t, k, at3(t.scale_cache, s.scale_cache, k_blocks, page_rows, kv_head), owned, C)
     elif t.value_cache is None and k[0].dtype == tl.float8e4nv:
@@ -131,7 +132,7 @@ def _load_pages(
     if t.value_cache is None:
         v = k
     else:
-        v = load_parts(at3(t.value_cache, s.value_cache, v_blocks, page_rows, kv_head), owned, C.value_parts)
+        v = load(at3(t.value_cache, s.value_cache, v_blocks, page_rows, kv_head), owned, C.value_parts)
     if t.rope_cache is not None:
         k += load_parts(at3(t.rope_cache, s.rope_cache, k_blocks, page_rows, kv_head), owned, C.rope)
     return k, v

@@ -8,13 +8,13 @@ from npu_paged_ops.ops._backend import lacking
 from npu_paged_ops.ops.attention import AttentionProblem
 
 from ...runtime.compiler import KernelTooLarge
-from ...runtime.gpu import Gpu
-from ...runtime.plan import Kernel, Plan, Work, is_aligned
+from ...runtime.gpu import INTERPRETING, Gpu
+from ...runtime.plan import Kernel, Plan, Work, alignment, is_aligned
 from ...settings import cdiv
 from ..problem import LEAST_FACTOR, Constants, Schedule, plan_schedule
 from ..results import JOIN_REGISTERS, join_lanes
 from . import PLAIN_SCORES
-from .parts import Parts, narrow_parts, parts_of
+from .parts import Parts, narrow_parts, paired_parts, parts_of
 from .settings import Settings, Shape, choose, share_count, split_count
 from .sparse import attend_lists
 from .split_kv import attend_tiles, join_tiles
@@ -31,6 +31,7 @@ class _Constants(Settings, Constants):
     key: Parts
     rope: Parts
     value_parts: Parts
+    paired: bool  # see `paired_parts`
     scale_group: int  # channels that share a scale of the `scale_cache`
     two_factors: bool  # MLA's two products have a factor each, for a cache that is still float8 when it meets Q
     float8_number: bool  # there is an `n.float8_scale`
@@ -50,6 +51,12 @@ def _is_gathered(call: AttentionProblem) -> bool:
     return call.indices is not None or (call.is_mla and call.key_cache.itemsize == 1)
 
 
+def _is_paired(call: AttentionProblem) -> bool:
+    """Whether it is a decode of float8 on tensor cores."""
+    pairs = all(x.itemsize == 1 and alignment(x) > 1 for x in (call.key_cache, call.value_cache))
+    return pairs and call.cu_seqlens_q is None and not call.is_mla and call.query.itemsize == 2 and not INTERPRETING
+
+
 def _scale_group(call: AttentionProblem) -> int:
     return call.query.shape[2] // (1 if call.scale_cache is None else call.scale_cache.shape[3])
 
@@ -57,8 +64,12 @@ def _scale_group(call: AttentionProblem) -> int:
 def _parts(call: AttentionProblem) -> tuple[Parts, Parts, Parts]:
     """Of K, of MLA's rope, and of V."""
     d, rope = call.query.shape[2], parts_of(0 if call.q_rope is None else call.q_rope.shape[2])
+    # Given a product that is no wider than a decode's 16 rows, Triton has every warp repeat all of a step's work.
+    least = 32 if call.cu_seqlens_q is None and call.query.itemsize == 2 else 16
+    if _is_paired(call):
+        return paired_parts(d), rope, paired_parts(call.out.shape[2], least)
     key = narrow_parts(d, call.key_cache.itemsize, _scale_group(call)) if _is_gathered(call) else parts_of(d)
-    return key, rope, key if call.is_mla else parts_of(call.out.shape[2])
+    return key, rope, key if call.is_mla else parts_of(call.out.shape[2], least)
 
 
 def plan_portable(call: AttentionProblem, gpu: Gpu) -> Plan:
@@ -108,6 +119,7 @@ def _constants(gpu: Gpu, call: AttentionProblem, shape: Shape, settings: Setting
         key=key,
         rope=rope,
         value_parts=value,
+        paired=_is_paired(call),
         scale_group=_scale_group(call),
         two_factors=call.is_mla and (float8_values or float8_rope),
         float8_number=call.float8_scale_number is not None,
