@@ -153,11 +153,11 @@ def test_one_threads_compilation_holds_up_no_other(backend, monkeypatch):
 
     compiling, others_done, compile_kernel = threading.Event(), threading.Event(), triton.compile
 
-    def held_up(*args, **kwargs):
-        if threading.current_thread() is not threading.main_thread():
+    def held_up(source, *args):
+        if "rope" in source.name:
             compiling.set()
             assert others_done.wait(120), "the other thread waited for this compilation"
-        return compile_kernel(*args, **kwargs)
+        return compile_kernel(source, *args)
 
     def serve(operator, lengths):
         case = valid_call(operator, lengths)

@@ -4,6 +4,7 @@ alignment of data rows."""
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -78,7 +79,7 @@ class Plan(NamedTuple):
 
 
 def alignment(x: Tensor) -> int:
-    """The bytes, up to 16, that rows can be moved in. The token stride counts even for one token, as it will for more."""
+    """The bytes, up to 16, that rows can be moved in. The token stride counts even for a single token."""
     strides = [stride for size, stride in zip(x.shape[1:-1], x.stride()[1:-1], strict=True) if size > 1]
     return math.gcd(16, x.data_ptr(), *(n * x.itemsize for n in (*strides, x.stride(0), x.shape[-1])))
 
@@ -101,7 +102,7 @@ def plan(
     call: Any, gpu: Gpu, data: Sequence[str], kernels: Sequence[Kernel], work: Callable[[Any], Work],
     floats: Callable[[Any], dict[str, float]] = lambda call: {},
 ) -> Plan:  # fmt: skip
-    """Compiles every kernel, even one that has no programs yet.
+    """Compiles every kernel, side by side, even one that has no programs yet.
 
     Kernels get all the call's tensors. Those named in `data` have a dense last axis, whose stride is left out.
     """
@@ -112,12 +113,13 @@ def plan(
     integers = work(call).integers
     numbers = record({name: _NUMBER_TYPES[type(x)] for name, x in (integers | floats(call)).items()})
     last_integer = sum(1 + x.strides.count(None) for x in pointers if x) + len(integers) - 1
-    signatures, compiled = [], []
+    signatures, jobs = [], []
     for kernel in () if INTERPRETING else kernels:
         maps = tuple([(getattr(pointers, name).element, boxes.box) for name, boxes in kernel.maps])
         flag = last_integer if kernel.may_stream else None
         signatures.append(signature := compiler.Signature(pointers, numbers, kernel.constants, maps, flag))
-        options = kernel.warps, kernel.registers, gpu, call[0].device
-        compiled.append(compiler.compile_kernel(kernel.function, signature, *options))
+        jobs.append((kernel.function, signature, kernel.warps, kernel.registers, gpu, call[0].device))
+    with ThreadPool(len(jobs) or 1) as pool:  # an executor would refuse work once the main thread has ended
+        compiled = pool.starmap(compiler.compile_kernel, jobs)
     LOG.info("served by %s", ", ".join(kernel.function.__name__ for kernel in kernels) or "no kernel")
     return Plan(gpu, pointers, kernels, signatures, compiled, work, floats)
