@@ -123,7 +123,7 @@ def rope_and_merge():
 CASES = {
     "decode": lambda: attention(False, BF16, 128),
     "prefill": lambda: attention(True, BF16, 128),
-    "prefill portable": lambda: attention(True, BF16, 128, alibi_slopes=torch.ones(8)),
+    "prefill portable": lambda: attention(True, BF16, 128, alibi_slopes=torch.ones(8), scale=-1.0),
     "decode float32 576": lambda: attention(False, F32, 576),
     "prefill float32 576": lambda: attention(True, F32, 576),
     "decode options": lambda: attention(
@@ -156,9 +156,10 @@ SM_90_CASES = {  # each takes code or settings that no case above does
     "prefill 64": lambda: attention(True, BF16, 64),
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),
     "prefill two-sided": lambda: attention(True, BF16, 128, window=300, causal=False),
-    "prefill float8": lambda: attention(True, BF16, 128, cache=F8),
-    "prefill ranges": lambda: attention(True, BF16, 128, key_ranges=indices(2, 2)),
-    "prefill invariant": lambda: attention(True, BF16, 128, batch_invariant=True),
+    "prefill float8": lambda: attention(True, BF16, 128, cache=F8, k_scale=torch.ones(2)),
+    "prefill 512 gathered": lambda: attention(True, BF16, 512, page=1, batch_invariant=True, **every_option()),
+    "prefill portable ranges": lambda: attention(True, BF16, 128, key_ranges=indices(2, 2), scale=-1.0),
+    "prefill portable invariant": lambda: attention(True, BF16, 128, batch_invariant=True, scale=-1.0),
 }
 
 

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.compiler
 ROOT = Path(__file__).parents[2]
 HOPPER_CASES = [
     "prefill", "prefill options", "prefill 64", "prefill 256 capped", "prefill two-sided",
-    "mla of several queries", "mla of 128 heads",
+    "prefill float8", "prefill 512 gathered", "prefill masked", "prefill unpaged", "mla of several queries",
+    "mla of 128 heads",
 ]  # fmt: skip
 
 
@@ -67,14 +68,13 @@ def test_no_length_of_unpaged_keys_is_compiled_in():
 def test_hopper_kernels():
     reports = compiled(90)
     assert reports["decode"]["hinted"] and reports["mla of several queries"]["hinted"]
-    for case in ("prefill masked", "prefill unpaged"):
-        assert reports[case]["kernels"] == ["list_splits", "attend_tiles", "join_tiles"]
+    assert reports["prefill portable"]["kernels"] == ["list_splits", "attend_tiles", "join_tiles"]
     assert reports["decode int64"]["copies_in_flight"] == reports["decode"]["copies_in_flight"] > 0
     # The engines' formats are copied in 16 bytes: two KV tiles of 64 keys before the loop, and one in it.
     for case, key_bytes in ("mla float8 of 576 bytes", 576), ("mla sparse float8 of 656 bytes", 640):
         assert reports[case]["copied_bytes"] == 3 * 64 * key_bytes and reports[case]["copies_in_flight"], case
     assert reports["indexer float8"]["copied_bytes"] >= 3 * 64 * 128 and reports["indexer float8"]["copies_in_flight"]
-    assert reports["prefill invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
+    assert reports["prefill portable invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
     for case in HOPPER_CASES:
         report = reports[case]
         assert case.split()[0] in report["kernels"], case

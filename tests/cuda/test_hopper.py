@@ -121,7 +121,7 @@ def test_a_tensor_scale_of_any_sign(backend, options):
 def test_a_bias_that_hides_as_transformers_does(backend, d, dtype):
     """With the dtype's lowest value."""
     bias = randn(350, 1, 900, dtype=dtype).masked_fill(torch.rand(350, 1, 900) < 0.3, torch.finfo(dtype).min)
-    bias[7, :, 200:] = bias[8, :, :700] = torch.finfo(dtype).min
+    bias[7, :, 200:] = bias[8, :, : 900 if dtype == BF16 else 500] = torch.finfo(dtype).min
     bias[9] = -torch.inf
     check_attention(backend, attention_case([900, 333], [300, 50], d=d, dtype=dtype, bias=bias))
 

@@ -29,7 +29,7 @@ from .rings import (
     wait_empty,
     wait_full,
 )
-from .tiles import Tile, Tiles, ask_for_next, take_tile
+from .tiles import Tile, Tiles, ask_for_next, first_value_channel, take_tile
 
 _GATHERED_ROWS = gl.constexpr(16)  # in a turn of that loop
 
@@ -65,11 +65,6 @@ def _find_boxes(
         # TMA judges the ids, so nothing here waits for them. Cut to 32 bits, a wild one is still harmless.
         found = gl.load(ids, owned, -1).to(gl.int32)
     return found
-
-
-@gluon.jit
-def _first_channel(tile: Tile, VALUES: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    return tile.channel if VALUES and C.passes > 1 else 0
 
 
 @gluon.constexpr_function
@@ -156,6 +151,7 @@ def stream_boxes(
     tile, index, item, cleaned = take_tile(tiles, 0), 0, 0, gl.to_tensor(0)
     while tile.steps > 0:
         upcoming = _find_boxes(t, s, n, tile, tile.last_kv_tile, VALUES, C)
+        channel = first_value_channel(tile, C) if VALUES else 0
         for step in range(tile.steps):
             if not VALUES:
                 ask_for_next(tiles, tile, step)
@@ -166,8 +162,8 @@ def stream_boxes(
                 if len(rings) > 1:
                     wait_full(rings[i], item - 1, step > 0)
                 cleaned = _fill(
-                    t, n, rings[i], item, cache, _first_channel(tile, VALUES, C) + i * rings[i].data.shape[2],
-                    None if i else beside, boxes, tile, kv_tile, None if landed is None else landed[i], before, C,
+                    t, n, rings[i], item, cache, channel + i * rings[i].data.shape[2], None if i else beside, boxes,
+                    tile, kv_tile, None if landed is None else landed[i], before, C,
                 )  # fmt: skip
             item += 1
         index += 1
@@ -204,10 +200,11 @@ def stream_rows(
     tile, index, item = take_tile(tiles, 0), 0, 0
     while tile.steps > 0:
         upcoming = _find_boxes(t, s, n, tile, tile.last_kv_tile, VALUES, C)
+        channel = first_value_channel(tile, C) if VALUES else 0
         for step in range(tile.steps):
             if not VALUES:
                 ask_for_next(tiles, tile, step)
-            kv_tile, channel = tile.last_kv_tile - step, _first_channel(tile, VALUES, C)
+            kv_tile = tile.last_kv_tile - step
             pages.store(upcoming)
             upcoming = _find_boxes(t, s, n, tile, kv_tile - 1, VALUES, C)
             slot = wait_empty(ring, item)

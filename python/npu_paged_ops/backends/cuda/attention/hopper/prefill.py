@@ -38,7 +38,7 @@ from .rings import (
 from .scheduler import schedule
 from .scores import Factors, adjust, clear_steps, factors
 from .softmax import Sums, mma_layout
-from .tiles import ROWS, Tile, Tiles, hold_tile, new_tiles, reread_tile
+from .tiles import ROWS, Tile, Tiles, first_value_channel, hold_tile, new_tiles, reread_tile
 
 _TURN_BARRIER = gl.constexpr(12)  # first of the consumers' named barriers; Triton numbers its own from 0
 
@@ -190,7 +190,7 @@ def _write(
     C: gl.constexpr,
 ) -> None:  # fmt: skip
     factor = softmax.per_row(finish_rows(t, s, n, tile, CONSUMER * ROWS, ended, C), acc)
-    channel = tile.channel // C.value_width * C.value_width if C.passes > 1 else 0  # which shows that it is aligned
+    channel = first_value_channel(tile, C)
     if tile.splits > 1:
         write_piece(t, tile, CONSUMER * ROWS, channel, acc * factor, C)
     else:

@@ -42,7 +42,7 @@ def _factor_bits(t: Pointers, s: Strides, n: Numbers, kv_head: gl.tensor) -> gl.
 
 @gluon.jit
 def _find_tile(
-    t: Pointers, s: Strides, n: Numbers, entry: Entry, item: gl.tensor, channel: gl.tensor, C: gl.constexpr
+    t: Pointers, s: Strides, n: Numbers, entry: Entry, item: gl.tensor, value_pass: gl.tensor, C: gl.constexpr
 ) -> Tile:
     """Orders a sequence's items: by piece, then bands of heads that fit in L2, then the longest rows first."""
     row_tiles = gl.cdiv(entry.q_len * C.group, C.rows)
@@ -68,7 +68,7 @@ def _find_tile(
         span = span[0], gl.minimum(span[1], kv_len), span[2], span[3]
     return Tile(
         gl.maximum(high - low, 1), gl.maximum(first + high - 1, 0), entry.seq, kv_head, row, entry.q_start, entry.q_len,
-        kv_len, entry.first_piece + split, entry.splits, channel, _factor_bits(t, s, n, kv_head), *span, 0, 0,
+        kv_len, entry.first_piece + split, entry.splits, value_pass, _factor_bits(t, s, n, kv_head), *span, 0, 0,
     )  # fmt: skip
 
 
@@ -99,7 +99,7 @@ def schedule(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.constexpr)
     header, lanes = notes(t, n, C), gl.arange(0, 32, WARP)
     claimed, posted, place = gl.program_id(0), 0, 0
     while place <= n.batch:
-        item, channel = claimed // C.passes, claimed % C.passes * C.value_width
+        item, value_pass = claimed // C.passes, claimed % C.passes
         stops = gl.load(header + ENTRIES + (place + lanes) * ENTRY, place + lanes <= n.batch, 0)
         passed = gl.min(gl.where(stops > item, lanes, 32), 0)
         place += passed
@@ -108,7 +108,7 @@ def schedule(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.constexpr)
             for i in gl.static_range(ENTRY):
                 fields += (gl.load(header + ENTRIES + place * ENTRY + i),)
             entry = Entry(*fields)
-            tile = _find_tile(t, s, n, entry, item - entry.first_item, channel, C)
+            tile = _find_tile(t, s, n, entry, item - entry.first_item, value_pass, C)
             if C.leg_steps:
                 posted = _post_legs(tiles, posted, tile, C)
             else:

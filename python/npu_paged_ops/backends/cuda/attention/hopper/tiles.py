@@ -26,7 +26,7 @@ class Tile(NamedTuple):
     kv_len: gl.tensor
     piece: gl.tensor  # of the sequence's first row
     splits: gl.tensor  # 1: the result goes straight to the output
-    channel: gl.tensor  # the first of V's, where a head takes several passes
+    value_pass: gl.tensor  # which `C.value_width` channels of V it is for
     factor_bits: gl.tensor  # of the float that multiplies q.k, under a tensor `k_scale`
     oldest: gl.tensor  # under key ranges: the keys that any of the rows sees,
     stop: gl.tensor
@@ -64,7 +64,7 @@ def hold_tile(tiles: Tiles, index: gl.tensor) -> Tile:
     x = reread_tile(tiles, index)
     return Tile(
         uniform(x.steps), uniform(x.last_kv_tile), uniform(x.seq), uniform(x.kv_head), uniform(x.row), x.q_start,
-        uniform(x.q_len), uniform(x.kv_len), x.piece, x.splits, x.channel, x.factor_bits, x.oldest, x.stop,
+        uniform(x.q_len), uniform(x.kv_len), x.piece, x.splits, x.value_pass, x.factor_bits, x.oldest, x.stop,
         x.clear_start, x.clear_stop, x.resumes, x.goes_on,
     )  # fmt: skip
 
@@ -86,6 +86,11 @@ def take_tile(tiles: Tiles, index: gl.tensor) -> Tile:
 def ask_for_next(tiles: Tiles, tile: Tile, step: gl.tensor) -> None:
     """One loader calls this before each step of a tile."""
     signal(tiles.claim, 0, step == gl.maximum(tile.steps - 1 - _CLAIM_AHEAD, 0))
+
+
+@gluon.jit
+def first_value_channel(tile: Tile, C: gl.constexpr) -> gl.tensor:
+    return tile.value_pass * C.value_width if C.passes > 1 else 0
 
 
 @gluon.jit
