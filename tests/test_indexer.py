@@ -1,5 +1,6 @@
 """`lightning_indexer` against the oracle."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -118,6 +119,17 @@ def test_logits_in_orders_that_defeat_a_sampled_floor(backend, order):
 )
 def test_many_heads_and_wide_ones(backend, heads, d, page, dtype):
     check_exactly(backend, exact_case([150, 9, 70], [5, 1, 3], dtype, heads=heads, d=d, page=page, padding=1), 8)
+
+
+@only("interpreter")
+def test_a_tile_of_two_products_as_a_hopper_gpu_has(backend, monkeypatch):
+    from npu_paged_ops.backends.cuda import indexer as kernels
+
+    real = kernels._constants
+    monkeypatch.setattr(kernels, "_constants", lambda *args: dataclasses.replace(real(*args), queries=4, products=2))
+    forget_signatures()
+    check_exactly(backend, exact_case([150, 9, 70], [7, 1, 3], heads=20, padding=2), 8)
+    forget_signatures()
 
 
 @SERVED

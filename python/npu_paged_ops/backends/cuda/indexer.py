@@ -36,7 +36,8 @@ class _Constants:
     heads: int
     key: Parts
     band: int  # heads in a product
-    queries: int  # in a tile. A product has `queries * band` columns
+    queries: int  # in a tile. Their heads are the columns of its products
+    products: int  # 1, or 2 that take every other query, and the same registers in turn
     keys: int  # in a KV tile: the product's rows, so that a thread sums over heads in its own registers
     stages: int
     best_first: bool
@@ -47,16 +48,20 @@ class _Constants:
 def _constants(call: IndexerCall, gpu: Gpu) -> _Constants:
     _, heads, d = call.query.shape
     itemsize, key = call.query.itemsize, parts_of(d, least=32 if call.query.itemsize == 1 else 16)
-    # Hopper reads Q from shared memory. Other GPUs hold it in registers, beside the products and the weights.
-    wgmma = gpu.capability == 90 and itemsize < 4 and is_aligned(call.key_cache)
-    query_bytes = (64 if wgmma else 16) << 10
-    columns = min(max(power_of_2_below(query_bytes // (key.width * itemsize)), 16), 256 if wgmma else 128)
-    band = min(max(power_of_2_above(heads), 16), columns)
+    row_bytes, streamed = key.width * itemsize, itemsize < 4 and is_aligned(call.key_cache)
+    keys = 64 if streamed else 32 if key.width <= 256 else 16
+    stages = 4 if keys * row_bytes <= 8 << 10 else 2
+    if (
+        streamed and gpu.capability == 90
+    ):  # Q is in shared memory, and several programs take turns on an SM's tensor cores
+        columns = min(((112 << 10) - stages * keys * row_bytes) // row_bytes, 256)
+    else:  # Q is in registers, beside the products and the weights
+        columns = min((16 << 10) // row_bytes, 128)
+    columns = power_of_2_below(max(columns, 16))
+    band = min(max(power_of_2_above(heads), 16), columns, 128)
     queries = 1 if call.cu_seqlens_q is None else columns // band
-    keys = 64 if itemsize < 4 and is_aligned(call.key_cache) else 32 if key.width <= 256 else 16
-    stages = 4 if keys * key.width * itemsize <= 8 << 10 else 2
-    page = call.key_cache.shape[1]
-    return _Constants(page, heads, key, band, queries, keys, stages, call.best_first, gpu.dependent_launch)
+    page, products = call.key_cache.shape[1], cdiv(queries * band, 128)
+    return _Constants(page, heads, key, band, queries, products, keys, stages, call.best_first, gpu.dependent_launch)
 
 
 def _work(call: IndexerCall, c: _Constants, gpu: Gpu) -> Work:
@@ -83,7 +88,8 @@ def lightning_indexer(call: IndexerCall, gpu: Gpu) -> Plan:
 
 
 def _plan(call: IndexerCall, c: _Constants, gpu: Gpu) -> Plan:
-    kernels = [Kernel(score_keys, c, warps=4), Kernel(pick_keys, c, top_k.WARPS, registers=64)]
+    registers = 168 if c.products == 2 else None  # so that an SM holds three programs
+    kernels = [Kernel(score_keys, c, 4, registers), Kernel(pick_keys, c, top_k.WARPS, registers=64)]
     try:
         return plan(call, gpu, ("query", "key_cache", "scale_cache"), kernels, lambda call: _work(call, c, gpu))
     except KernelTooLarge:
@@ -105,6 +111,32 @@ def _is_contested(n: Numbers, seen: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_heads(
+    t: Pointers, s: Strides, token: tl.tensor, stop: tl.tensor, first_head: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """The columns of one product, by parts, and their weights."""
+    columns = tl.arange(0, C.queries // C.products * C.band)
+    tokens, heads = token + columns // C.band * C.products, first_head + columns % C.band
+    exists = (tokens < stop) & (heads < C.heads)
+    rows = load_parts(at2(t.query, s.query, tokens, heads), exists, C.key)
+    q: tl.tuple = ()
+    for i in tl.static_range(C.key.count):  # turned in the loop, Triton 3.9 would hold them in registers
+        q += (tl.trans(rows[i]),)
+    return q, tl.load(at2(t.weights, s.weights, tokens, heads), exists, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _weighted_sums(k: tl.tuple, heads: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """[keys, queries of one product]."""
+    q, weights = heads
+    QUERIES: tl.constexpr = C.queries // C.products
+    scores = tl.zeros([C.keys, QUERIES * C.band], tl.float32)
+    for i in tl.static_range(C.key.count):
+        scores = tl.dot(k[i], q[i], scores, input_precision="ieee")
+    return tl.sum(tl.reshape(tl.maximum(scores, 0.0) * weights[None, :], [C.keys, QUERIES, C.band]), 2)
+
+
+@triton.jit
 def _score(
     t: Pointers, s: Strides, n: Numbers, seq: tl.tensor, token: tl.tensor, count: tl.tensor, low: tl.tensor,
     high: tl.tensor, first_head: tl.tensor, C: tl.constexpr,
@@ -113,11 +145,9 @@ def _score(
 
     No key is masked: one that a query does not see spoils only its own logit, which is never read.
     """
-    columns = tl.arange(0, C.queries * C.band)
-    tokens, heads = token + columns // C.band, first_head + columns % C.band
-    exists = (tokens < token + count) & (heads < C.heads)
-    q = load_parts(at2(t.query, s.query, tokens, heads), exists, C.key)
-    weights = tl.load(at2(t.weights, s.weights, tokens, heads), exists, 0.0).to(tl.float32)
+    first = _load_heads(t, s, token, token + count, first_head, C)
+    if C.products == 2:
+        second = _load_heads(t, s, token + 1, token + count, first_head, C)
     first_token, first_key, segment = _round(n, C)
     queries = tl.arange(0, C.queries)[None, :]
     rows = t.scratch + (token - first_token + queries).to(tl.int64) * segment + tl.arange(0, C.keys)[:, None]
@@ -128,14 +158,13 @@ def _score(
         blocks, page_rows = tl.minimum(ids, n.last_block.to(tl.uint32)), page_places(start, C)[1]
         ids = block_ids(t.block_table, s.block_table, seq, start + C.keys, high, C)
         k = load_parts(at2(t.key_cache, s.key_cache, blocks, page_rows), tl.full([C.keys], True, tl.int1), C.key)
-        products = tl.zeros([C.keys, C.queries * C.band], tl.float32)
-        for i in tl.static_range(C.key.count):
-            products = tl.dot(k[i], tl.trans(q[i]), products, input_precision="ieee")
-        logits = tl.sum(tl.reshape(tl.maximum(products, 0.0) * weights[None, :], [C.keys, C.queries, C.band]), 2)
+        logits = _weighted_sums(k, first, C)
+        if C.products == 2:
+            logits = tl.reshape(tl.join(logits, _weighted_sums(k, second, C)), [C.keys, C.queries])
         if t.scale_cache is not None:
             logits *= tl.load(at2(t.scale_cache, s.scale_cache, blocks, page_rows))[:, None]
         if C.heads > C.band:
-            logits += tl.load(rows + (start - first_key), (queries < count) & (first_head > 0), 0.0)
+            logits += tl.load(rows + (start - first_key), queries < tl.where(first_head > 0, count, 0), 0.0)
         tl.store(rows + (start - first_key), tl.where(logits == 0, 0.0, logits), queries < count)  # -0.0 ties with 0.0
 
 
