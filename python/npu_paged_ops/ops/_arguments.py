@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,24 +15,36 @@ Real = float | Tensor  # the tensor has 0 dimensions
 Scale = float | Tensor | None
 
 
-def by_name(operator: Any, defaults: Mapping[str, Any]) -> Callable[[Sequence[Tensor], dict[str, Any]], None]:
-    """Calls the operator on its first tensors, and on options that are checked and converted as their types ask."""
+def by_name(
+    operator: Any, defaults: Mapping[str, Any], shorter: Any = None
+) -> Callable[[Sequence[Tensor], dict[str, Any]], None]:
+    """Calls the operator on its first tensors, and on options that are checked and converted as their types ask.
+
+    An eager call takes the `shorter` overload instead, if that has every option given.
+    """
     tidiers = {"Tensor": tensor, "float": real, "int": integer, "bool": flag, "str": text}
     parameters, traced, eager = {}, _numbers.traced(operator), operator.op
     for place, x in enumerate(operator._schema.arguments):
         kind = x.type.getElementType() if isinstance(x.type, torch.OptionalType) else x.type
         parameters[x.name] = place, tidiers[str(kind)]
     unset = {name: defaults.get(name) for name in parameters}
-    blank = list(unset.values())
+    blank, common = list(unset.values()), [x.name for x in (shorter or operator)._schema.arguments]
+    rare, pick, short = unset.keys() - common, itemgetter(*map(list(unset).index, common)), (shorter or operator).op
 
     def call(first: Sequence[Tensor], options: dict[str, Any]) -> None:
-        args = blank.copy()
+        args, is_rare = blank.copy(), False
         args[: len(first)] = first
         for name, x in options.items():
             if x is not unset[name]:
                 place, tidy = parameters[name]
                 args[place] = tidy(name, x)
-        (traced if torch.compiler.is_compiling() else eager)(*args)
+                is_rare |= name in rare
+        if torch.compiler.is_compiling():
+            traced(*args)
+        elif is_rare:
+            eager(*args)
+        else:
+            short(*pick(args))
 
     return call
 

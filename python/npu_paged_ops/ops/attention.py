@@ -297,7 +297,17 @@ _PARAMETERS = (
     "bool batch_invariant, str kv_layout) -> ()"
 )
 _OPERATOR = Operator(f"paged_attention{_PARAMETERS}", AttentionProblem, _check, check_values, _axes).overload
-attend = _arguments.by_name(_OPERATOR, AttentionProblem._field_defaults)
+# The dispatcher charges for every argument, None too, so the usual calls have shorter overloads.
+_COMMON = Operator(
+    "paged_attention.common(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
+    "Tensor context_lens, Tensor? cu_seqlens_q, Tensor? sinks, Tensor? k_scale, Tensor? v_scale, Tensor(a!) out, "
+    "Tensor(b!)? lse, float? scale, SymInt? window, float? softcap, bool causal) -> ()",
+    AttentionProblem,
+    _check,
+    check_values,
+    _axes,
+).overload
+attend = _arguments.by_name(_OPERATOR, AttentionProblem._field_defaults, _COMMON)
 
 # For an adapter that writes to the cache first, and so must know that its attention will not be refused.
 _REHEARSAL = Operator(
@@ -305,7 +315,7 @@ _REHEARSAL = Operator(
 ).overload
 rehearse = _arguments.by_name(_REHEARSAL, AttentionProblem._field_defaults)
 
-# The dispatcher charges for every argument, None too. Most decode calls have no option, and this halves their bill.
+# Most decode calls have no option at all.
 _PLAIN_DECODE = Operator(
     "paged_attention.plain(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
     "Tensor context_lens, Tensor(a!) out, float? scale) -> ()",

@@ -75,13 +75,14 @@ def paged_cache_store(
     With the float32 `scale_cache`, each of G equal groups of a key's channels is divided by a scale of its own,
     `2 ** ceil(log2(max(amax / 448, 1e-4)))`, which is stored there. `key_cache` is then float8.
     """
-    _arguments.tensors(
-        {"key": key, "key_cache": key_cache, "slot_mapping": slot_mapping},
-        {"value": value, "value_cache": value_cache, "scale_cache": scale_cache},
-    )
+    if scale_cache is not None or not _arguments.all_fit(key, value, key_cache, value_cache, slot_mapping):
+        _arguments.tensors(
+            {"key": key, "key_cache": key_cache, "slot_mapping": slot_mapping},
+            {"value": value, "value_cache": value_cache, "scale_cache": scale_cache},
+        )
     k_tensor, k_number = _arguments.scale("k_scale", k_scale, key)
     v_tensor, v_number = _arguments.scale("v_scale", v_scale, key)
-    (_TRACED_STORE if torch.compiler.is_compiling() else _STORE)(
+    (_TRACED_STORE if torch.compiler.is_compiling() else _EAGER_STORE)(
         key, value, key_cache, value_cache, slot_mapping, k_tensor, v_tensor, scale_cache, k_number, v_number,
         _arguments.text("kv_layout", kv_layout),
     )  # fmt: skip
@@ -250,4 +251,4 @@ _STORE = Operator(
     lambda call: Axes([["key", "value", "slot_mapping"], [*CACHES, "scale_cache"]]),
     alternating=CACHES,
 ).overload
-_TRACED_STORE = _numbers.traced(_STORE)
+_TRACED_STORE, _EAGER_STORE = _numbers.traced(_STORE), _STORE.op

@@ -37,16 +37,14 @@ def mla_decode(
     Either cache may be float8_e4m3fn. `k_scale`, a float or a tensor of one value, multiplies whichever is. Or
     `scale_cache` has a scale for each of G equal groups of a float8 latent's channels, as `paged_cache_store` writes.
     """
-    _arguments.tensors(
-        {"q_nope": q_nope, "q_rope": q_rope, "latent_cache": latent_cache, "rope_cache": rope_cache,
-         "block_table": block_table, "context_lens": context_lens},
-        {"cu_seqlens_q": cu_seqlens_q, "scale_cache": scale_cache, "out": out},
-    )  # fmt: skip
+    tensors = q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens
+    optional = {"cu_seqlens_q": cu_seqlens_q, "scale_cache": scale_cache, "out": out}
+    _arguments.tensors({} if _arguments.all_fit(*tensors) else dict(zip(MlaCall._fields, tensors, strict=False)), optional)
     k_tensor, k_number = _arguments.scale("k_scale", k_scale, q_nope)
     out = _limits.new_output("q_nope", q_nope, q_nope.shape) if out is None else out
     return_lse = _arguments.flag("return_lse", return_lse)
     lse = _limits.new_output("q_nope", q_nope, q_nope.shape[:2], torch.float32) if return_lse else None
-    (_TRACED if torch.compiler.is_compiling() else _OPERATOR)(
+    (_TRACED if torch.compiler.is_compiling() else _EAGER)(
         q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, cu_seqlens_q, k_tensor, scale_cache, out,
         lse, k_number, _arguments.real("scale", scale), _arguments.flag("batch_invariant", batch_invariant),
     )  # fmt: skip
@@ -136,4 +134,4 @@ _OPERATOR = Operator(
     lambda call: check_values(call.problem),
     _axes,
 ).overload
-_TRACED = _numbers.traced(_OPERATOR)
+_TRACED, _EAGER = _numbers.traced(_OPERATOR), _OPERATOR.op

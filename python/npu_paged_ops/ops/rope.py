@@ -29,9 +29,11 @@ def rope(
 
     With `axes` (M-RoPE), pair f of token t turns by row `positions[axes[f], t]` of the tables.
     """
-    _arguments.tensors({"x": x, "positions": positions, "cos": cos, "sin": sin}, {"out": out, "axes": axes})
+    if axes is not None or not _arguments.all_fit(x, positions, cos, sin, x if out is None else out):
+        _arguments.tensors({"x": x, "positions": positions, "cos": cos, "sin": sin}, {"out": out, "axes": axes})
     out = _limits.new_output("x", x, x.shape) if out is None else out
-    _ROPE(x, positions, cos, sin, axes, out, _arguments.text("style", style))
+    style = _arguments.text("style", style)
+    (_ROPE if torch.compiler.is_compiling() else _EAGER_ROPE)(x, positions, cos, sin, axes, out, style)
     return out
 
 
@@ -57,14 +59,16 @@ def rope_and_store(
     It means the same as `rope` on both, then `paged_cache_store`. A token with a negative slot still has its query
     rotated.
     """
-    _arguments.tensors(
-        {"query": query, "key": key, "positions": positions, "cos": cos, "sin": sin, "key_cache": key_cache,
-         "slot_mapping": slot_mapping},
-        {"value": value, "value_cache": value_cache, "axes": axes},
-    )  # fmt: skip
+    tensors = query, key, value, positions, cos, sin, key_cache, value_cache, slot_mapping
+    if axes is not None or not _arguments.all_fit(*tensors):
+        _arguments.tensors(
+            {"query": query, "key": key, "positions": positions, "cos": cos, "sin": sin, "key_cache": key_cache,
+             "slot_mapping": slot_mapping},
+            {"value": value, "value_cache": value_cache, "axes": axes},
+        )  # fmt: skip
     k_tensor, k_number = _arguments.scale("k_scale", k_scale, key)
     v_tensor, v_number = _arguments.scale("v_scale", v_scale, key)
-    (_TRACED if torch.compiler.is_compiling() else _ROPE_AND_STORE)(
+    (_TRACED if torch.compiler.is_compiling() else _EAGER)(
         query, key, value, positions, cos, sin, axes, key_cache, value_cache, slot_mapping, k_tensor, v_tensor,
         k_number, v_number, _arguments.text("style", style), _arguments.text("kv_layout", kv_layout),
     )  # fmt: skip
@@ -180,4 +184,4 @@ _ROPE_AND_STORE = Operator(
     ),
     alternating=CACHES,
 ).overload
-_TRACED = _numbers.traced(_ROPE_AND_STORE)
+_TRACED, _EAGER, _EAGER_ROPE = _numbers.traced(_ROPE_AND_STORE), _ROPE_AND_STORE.op, _ROPE.op

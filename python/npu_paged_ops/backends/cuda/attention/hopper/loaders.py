@@ -29,7 +29,7 @@ from .rings import (
     wait_empty,
     wait_full,
 )
-from .tiles import Tile, Tiles, ask_for_next, first_value_channel, take_tile
+from .tiles import Tile, Tiles, ask_for_next, column_start, first_value_channel, take_tile
 
 _GATHERED_ROWS = gl.constexpr(16)  # in a turn of that loop
 
@@ -75,7 +75,7 @@ def _stacked(count: int, box: list[int]) -> list[int]:
 @gluon.jit
 def _copy_box(
     cache: gl.tensor, corner: gl.tuple, channel: gl.tensor, arrived: gl.shared_memory_descriptor,
-    target: gl.shared_memory_descriptor, i: gl.tensor, C: gl.constexpr,
+    target: gl.shared_memory_descriptor, i: gl.tensor, SIZE: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the i-th run of `target`'s rows."""
     WIDTH: gl.constexpr = row_width(target.dtype)
@@ -83,7 +83,7 @@ def _copy_box(
     layout: gl.constexpr = cache.layout
     boxes = reinterpret(target, cache.dtype, _stacked(COLUMNS * C.keys // C.box, cache.block_shape), layout)
     for j in gl.static_range(COLUMNS):
-        box_load(cache, corner + (channel + j * WIDTH,), arrived, boxes.index(j * (C.keys // C.box) + i))  # noqa: RUF005
+        box_load(cache, corner + (column_start(channel + j * WIDTH, SIZE, C),), arrived, boxes.index(j * (C.keys // C.box) + i))  # noqa: RUF005
 
 
 @gluon.jit
@@ -122,9 +122,9 @@ def _fill(
             corner += (((kv_tile * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32),)
         corner += (tile.kv_head,)
         for b in gl.static_range(blocks(ring)):
-            _copy_box(cache, corner, channel + b * WIDTH, arrived, block_of(ring, slot, b), i, C)
+            _copy_box(cache, corner, channel + b * WIDTH, arrived, block_of(ring, slot, b), i, C.d if landed is None else C.dv, C)
         if beside is not None:
-            _copy_box(beside[0], corner, 0, arrived, beside[1].index(slot), i, C)
+            _copy_box(beside[0], corner, 0, arrived, beside[1].index(slot), i, 0, C)
 
     if landed is not None:
         if dirty:
@@ -221,18 +221,6 @@ def stream_rows(
 
 
 @gluon.jit
-def _widened(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """PTX: a float8 value is the upper half of its float32, which spares the slow unit that rounds."""
-    x = x.to(gl.float16)
-    if dtype == gl.bfloat16:
-        x = gl.inline_asm_elementwise(
-            "{ .reg .b16 a, b; .reg .b32 c, d; mov.b32 {a, b}, $1; cvt.f32.f16 c, a; cvt.f32.f16 d, b;"
-            "prmt.b32 $0, c, d, 0x7632; }", "=r,r", [x], gl.bfloat16, True, 2,
-        )  # fmt: skip
-    return x
-
-
-@gluon.jit
 def _widen_tile(narrow: Ring, wide: Ring, item: gl.tensor, C: gl.constexpr) -> None:
     COLUMNS: gl.constexpr = blocks(wide) * wide.data.shape[2] // 64
     RUN: gl.constexpr = 64 if COLUMNS <= 2 else 32  # rows; a thread holds up to 64 bytes of them
@@ -243,7 +231,7 @@ def _widen_tile(narrow: Ring, wide: Ring, item: gl.tensor, C: gl.constexpr) -> N
         for j in gl.static_range(COLUMNS):
             columns += (column_runs(narrow, source, j // 2, RUN, i).slice(j % 2 * 64, 64, dim=1).load(layout),)
         for j in gl.static_range(COLUMNS):
-            column_runs(wide, target, j, RUN, i).store(_widened(columns[j], wide.data.dtype))
+            column_runs(wide, target, j, RUN, i).store(columns[j].to(gl.float16))
     publish()
     signal(wide.full, target)
     signal(narrow.empty, source)
@@ -251,7 +239,7 @@ def _widen_tile(narrow: Ring, wide: Ring, item: gl.tensor, C: gl.constexpr) -> N
 
 @gluon.jit
 def widen(tiles: Tiles, narrow_k: Ring, k: Ring, narrow_v: Ring, v: Ring, C: gl.constexpr) -> None:
-    """A role of four warps. It turns float8 tiles into 16-bit ones, which hold each value exactly."""
+    """A role of four warps. It turns float8 tiles into float16, which holds each value exactly."""
     steps, index, item = take_tile(tiles, 0).steps, 0, 0
     while steps > 0:
         for _ in range(steps):

@@ -74,7 +74,7 @@ def _score(
     tile, index, item = hold_tile(rings.tiles, 0), 0, 0
     while tile.steps > 0:
         q_left = load_mla_queries(t, s, tile, q_right.index(0), q_rope.index(0), C)
-        f = factors(t, s, n, tile, 0, C)
+        f = factors(t, s, n, tile, 0, None, C)
         sums = softmax.no_sums(zeros, f.score, C)
         masked_steps, item = clear_steps(t, n, tile, 0, C)[0], uniform(item)
         slot = item * 0

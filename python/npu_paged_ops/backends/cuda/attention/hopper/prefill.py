@@ -20,7 +20,7 @@ from ...common import Pointers, Strides, begin
 from ..problem import Numbers
 from . import operand, softmax
 from .loaders import stream_boxes, stream_rows, widen
-from .queries import stream_queries
+from .queries import narrow_queries, stream_queries
 from .results import finish_rows, join_legs, write_output, write_piece
 from .rings import (
     PLAIN,
@@ -63,10 +63,13 @@ def _pass_turn(CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
     gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [_TURN_BARRIER + successor], gl.int32, False, 1)
 
 
-@gluon.constexpr_function
-def _products_width(channels: int, width: int) -> int:
-    """Of a block whose first `channels` are not padding."""
-    return min(max(1 << (channels - 1).bit_length(), 16), width)
+@gluon.jit
+def _without_padding(block: gl.shared_memory_descriptor, C: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Of the last block of Q or K."""
+    if C.d % 64 != 0 and C.d % 64 <= 32:
+        WIDTH: gl.constexpr = 16 if C.d % 64 <= 16 else 32
+        block = block.slice(64 - WIDTH if C.overlapping and C.d > 64 else 0, WIDTH, dim=1)
+    return block
 
 
 @gluon.jit
@@ -74,9 +77,8 @@ def _start_scores(rings: _Rings, q_slot: gl.tensor, k_slot: gl.tensor, C: gl.con
     scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     for b in gl.static_range(blocks(rings.k)):
         q, k = block_of(rings.q, q_slot, b), block_of(rings.k, k_slot, b)
-        if _products_width(C.d - b * k.shape[1], k.shape[1]) < k.shape[1]:
-            q = q.slice(0, _products_width(C.d - b * k.shape[1], k.shape[1]), dim=1)
-            k = k.slice(0, q.shape[1], dim=1)
+        if b == blocks(rings.k) - 1:
+            q, k = _without_padding(q, C), _without_padding(k, C)
         scores = hopper.warpgroup_mma(q, k.permute([1, 0]), scores, use_acc=b > 0, is_async=True)
     return scores
 
@@ -89,7 +91,7 @@ def _multiply(
     """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
     # Not visibly constant: hoisted from the loops, the 16 descriptors of a wide head's queries would spill.
     q_slot += item >> 31 if C.d > 192 else 0
-    p = operand.as_operand(p, rings.v.data.dtype, acc)
+    p = operand.as_operand(p, rings.q.data.dtype, acc)
     k_slot = wait_full(rings.k, item, has_k)
     if C.box == 1 and not C.narrow_stages:  # wgmma sees what cp.async wrote only after a fence
         wait_full(rings.v, item - 1, has_v)
@@ -117,7 +119,7 @@ def _weigh(
     release(rings.v, v_slot, True)
     operand.keep_order(item)
     weights, sums = softmax.weigh(weights, sums, C.early_keys, C.keys, f.score, C)
-    return operand.pack(weights, rings.v.data.dtype, acc), acc, sums
+    return operand.pack(weights, rings.q.data.dtype, acc), acc, sums
 
 
 @gluon.jit
@@ -171,9 +173,20 @@ def _optimistic_steps(
                 scores, sums, decay, moved = softmax.follow(scores, sums, f.score, C)
                 careful = gl.to_tensor(True)
                 weights, sums = softmax.weigh(scores, sums, 0, C.keys, f.score, C)
-                p = operand.pack(weights, rings.v.data.dtype, acc)
+                p = operand.pack(weights, rings.q.data.dtype, acc)
             acc *= softmax.per_row(decay, acc)
     return (p, acc, sums), careful
+
+
+@gluon.jit
+def _stand_by(rings: _Rings, start: gl.tensor, stop: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
+    """The steps of a consumer that has no rows. They leave the SM to the other one, and to `widen`."""
+    for item in range(start, stop):
+        k_slot, v_slot = wait_full(rings.k, item), wait_full(rings.v, item - 1)
+        _await_turn(CONSUMER)
+        _pass_turn(CONSUMER, C)
+        release(rings.k, k_slot, True)
+        release(rings.v, v_slot, True)
 
 
 @gluon.constexpr_function
@@ -206,9 +219,9 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
     # Start as if after a tile of one step, so that filling the pipeline needs no code of its own.
     nothing = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     acc = gl.zeros([ROWS, C.value_width], gl.float32, mma_layout(C.product_width))
-    p = operand.between_tiles(operand.pack(nothing, rings.v.data.dtype, acc))
-    factor = n.score_factor
-    peak, _, total = softmax.no_sums(nothing, factor, C)
+    p = operand.between_tiles(operand.pack(nothing, rings.q.data.dtype, acc))
+    peak, _, total = softmax.no_sums(nothing, n.score_factor, C)
+    factor = gl.full_like(peak, 1.0) if C.narrowed and not C.capped and t.bias is None else n.score_factor
     index, item, steps_before, careful = 0, 0, 1, gl.to_tensor(False)
     if CONSUMER == C.consumers - 1:
         _pass_turn(CONSUMER, C)
@@ -216,8 +229,9 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
     while steps_before > 0:
         tile = hold_tile(rings.tiles, index)
         has_k, has_v = tile.steps > 0, index > 0
-        f = factors(t, s, n, tile, CONSUMER * ROWS, C)
         q_slot = wait_full(rings.q, index * C.consumers + CONSUMER, has_k)
+        down = narrow_queries(rings.q, q_slot, C) if C.narrowed else None
+        f = factors(t, s, n, tile, CONSUMER * ROWS, down, C)
         hopper.fence_async_shared()
 
         # This tile's first scores go with the previous tile's last P V.
@@ -230,9 +244,9 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         weights, sums = softmax.weigh(weights, sums, EARLY_KEYS, C.keys, f.score, C)
         acc = hopper.warpgroup_mma_wait(0, [pending])
         release(rings.v, v_slot, has_v)
-        p = operand.between_tiles(operand.pack(weights, rings.v.data.dtype, acc))
+        p = operand.between_tiles(operand.pack(weights, rings.q.data.dtype, acc))
         if has_v:
-            ended = softmax.end(peak, total, f.score if t.k_scale is None else factor, C)
+            ended = softmax.end(peak, total, f.score if t.k_scale is None and not C.narrowed else factor, C)
             finished = reread_tile(rings.tiles, index - 1)
             if C.leg_steps:
                 acc, ended = join_legs(t, n, finished, CONSUMER * ROWS, acc, ended, C)
@@ -241,8 +255,12 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
 
         start, stop = clear_steps(t, n, tile, CONSUMER * ROWS, C)
         start = gl.maximum(gl.minimum(start, tile.steps), 1)
-        stop = gl.maximum(stop, start)
-        state = operand.within_tile(p, rings.v.data.dtype, acc), acc, sums
+        stop, last = gl.maximum(stop, start), tile.steps
+        if C.narrow_stages and CONSUMER > 0:
+            if (tile.row + CONSUMER * ROWS >= tile.q_len * C.group) & has_k:
+                _stand_by(rings, item + 1, item + tile.steps, CONSUMER, C)
+                start, stop, last = gl.to_tensor(1), gl.to_tensor(1), gl.to_tensor(1)
+        state = operand.within_tile(p, rings.q.data.dtype, acc), acc, sums
         state = _steps(t, s, n, f, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
         if C.optimistic:
             state, careful = _optimistic_steps(
@@ -251,7 +269,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         else:
             state = _steps(t, s, n, f, rings, tile, q_slot, state, item, start, stop, False, CONSUMER, C)
         if C.windowed:
-            state = _steps(t, s, n, f, rings, tile, q_slot, state, item, stop, tile.steps, True, CONSUMER, C)
+            state = _steps(t, s, n, f, rings, tile, q_slot, state, item, stop, last, True, CONSUMER, C)
         p, acc, peak, total = operand.between_tiles(state[0]), state[1], state[2].peak, state[2].total
         release(rings.q, q_slot, True)
         signal(rings.tiles.ring.empty, slot_of(rings.tiles.ring.empty, index - 1), has_v)  # the warps just met
@@ -272,13 +290,13 @@ def _load(
 @gluon.jit
 def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, values: gl.tensor) -> None:
     declare_vote()
-    dtype: gl.constexpr = t.query.dtype.element_ty
     LOADERS: gl.constexpr = 32 if C.box == 1 else 1  # threads that say when their copies have landed
     FLOAT8: gl.constexpr = C.narrow_stages > 0
+    dtype: gl.constexpr = gl.float16 if FLOAT8 else t.query.dtype.element_ty
     q = new_tile_ring(dtype, C.query_stages * C.consumers, ROWS, C.d, 32, 1)
     k = new_tile_ring(dtype, C.stages, C.keys, C.d, 1 if FLOAT8 else LOADERS, C.consumers)
     v = new_tile_ring(
-        gl.float16 if FLOAT8 else dtype, C.stages, C.keys, C.value_width, 1 if FLOAT8 else LOADERS, C.consumers
+        dtype, C.stages, C.keys, C.value_width, 1 if FLOAT8 else LOADERS, C.consumers
     )
     if FLOAT8:
         loaded_k = new_tile_ring(gl.float8e4nv, C.narrow_stages, C.keys, C.d, LOADERS, 1)

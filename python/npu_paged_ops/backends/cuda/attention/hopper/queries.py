@@ -8,7 +8,7 @@ from ...common import Pointers, Strides
 from ...runtime.gluon import gather_load
 from .rings import Ring, column_runs, publish, rolled, row_width, wait_empty
 from .softmax import mma_layout
-from .tiles import ROWS, Tile, Tiles, row_pointers, take_tile, tile_pointers
+from .tiles import ROWS, Tile, Tiles, column_start, row_pointers, take_tile, tile_pointers
 
 
 @gluon.jit
@@ -25,16 +25,40 @@ def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.cons
             for i in range(rolled(ROWS // 8)):
                 pointers, exists = row_pointers(t.query, s.query, tile, consumer * ROWS + i * 8 + rows, C)
                 for j in gl.static_range((C.d + WIDTH - 1) // WIDTH):
-                    target, source = column_runs(ring, slot, j, 8, i), pointers + j * WIDTH + channels
-                    wanted = exists if (j + 1) * WIDTH <= C.d else exists & (channels < C.d - j * WIDTH)
+                    own = column_start(j * WIDTH, C.d, C) + channels
+                    target, source = column_runs(ring, slot, j, 8, i), pointers + own
+                    wanted = exists if (j + 1) * WIDTH <= C.d else exists & (own >= j * WIDTH) & (own < C.d)
                     if t.k_scale is not None and tile.factor_bits < 0:
-                        target.store(-gl.load(source, wanted, 0.0))
+                        target.store((-gl.load(source, wanted, 0.0)).to(target.dtype, bitcast=True))
                         publish()
                     else:
-                        gather_load(target, source, wanted)
+                        gather_load(target, source.to(gl.pointer_type(target.dtype)), wanted)
             async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
         index += 1
         tile = take_tile(tiles, index)
+
+
+@gluon.jit
+def narrow_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Turns a consumer's bfloat16 queries into float16 in place, as float8 widens to that in a quarter of the work.
+
+    A power of two first brings each row's largest value to 2^14, which loses nothing that could matter. Returns its
+    inverse.
+    """
+    COLUMNS: gl.constexpr = (C.d + 63) // 64
+    layout: gl.constexpr = mma_layout(64)
+    largest = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, layout))
+    for j in gl.static_range(COLUMNS):
+        q = column_runs(ring, slot, j, ROWS, 0).load(layout).to(gl.bfloat16, bitcast=True)
+        largest = gl.maximum(largest, gl.max(gl.abs(q.to(gl.float32)), 1))
+    exponent = gl.maximum(largest.to(gl.int32, bitcast=True) >> 23, 64)
+    up = ((268 - exponent) << 23).to(gl.float32, bitcast=True)
+    for j in gl.static_range(COLUMNS):
+        column = column_runs(ring, slot, j, ROWS, 0)
+        column.store((column.load(layout).to(gl.bfloat16, bitcast=True).to(gl.float32) * up[:, None]).to(gl.float16))
+    publish()
+    down = ((exponent - 14) << 23).to(gl.float32, bitcast=True)
+    return gl.convert_layout(down, gl.SliceLayout(1, mma_layout(C.keys)), assert_trivial=True)
 
 
 @gluon.jit

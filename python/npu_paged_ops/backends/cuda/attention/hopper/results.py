@@ -10,7 +10,7 @@ from ...runtime.gluon import barrier
 from ..problem import Numbers
 from ..results import head_options, normalise, notes, peaks
 from .softmax import per_row
-from .tiles import ROWS, Tile, tile_pointers, tile_rows
+from .tiles import ROWS, Tile, column_start, row_pointers, tile_rows
 from .work_list import ENTRIES, ENTRY
 
 
@@ -20,11 +20,15 @@ def _pieces(tile: Tile, token: gl.tensor, head: gl.tensor, C: gl.constexpr) -> g
 
 
 @gluon.jit
-def _within_head(exists: gl.tensor, channel: gl.tensor, x: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """Which elements of x, whose channels begin at `channel`, are not padding."""
+def _channels(exists: gl.tensor, first: gl.tensor, x: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """The channels of an accumulator that begins at `first`, and which of its elements are to be written."""
+    places = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    channels = first + places
     if C.dv % x.shape[1] != 0:
-        exists &= channel + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :] < C.dv
-    return exists
+        column = first + places // 64 * 64
+        channels = gl.max_contiguous(gl.multiple_of(column_start(column, C.dv, C) + places % 64, [8, 8]), [1, 8])
+        exists &= gl.max_constancy((channels >= column) & (channels < C.dv), [1, 8])
+    return channels, exists
 
 
 @gluon.jit
@@ -77,9 +81,8 @@ def write_piece(
 ) -> None:
     layout: gl.constexpr = acc.type.layout
     token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
-    channels = channel + gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
-    pointers = (t.scratch + _pieces(tile, token, head, C) * C.dv)[:, None] + channels
-    gl.store(pointers, acc, _within_head(exists[:, None], channel, acc, C))
+    channels, wanted = _channels(exists[:, None], channel, acc, C)
+    gl.store((t.scratch + _pieces(tile, token, head, C) * C.dv)[:, None] + channels, acc, wanted)
 
 
 @gluon.jit
@@ -87,6 +90,7 @@ def write_output(
     t: Pointers, s: Strides, tile: Tile, first_row: gl.constexpr, channel: gl.tensor, result: gl.tensor,
     C: gl.constexpr,
 ) -> None:  # fmt: skip
-    layout: gl.constexpr = result.type.layout
-    pointers, exists = tile_pointers(t.out + channel, s.out, tile, first_row, result.shape[1], layout, C)
-    gl.store(pointers, result, _within_head(exists, channel, result, C))
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, result.type.layout))
+    pointers, exists = row_pointers(t.out, s.out, tile, rows, C)
+    channels, wanted = _channels(exists, channel, result, C)
+    gl.store(pointers + channels, result, wanted)

@@ -11,12 +11,15 @@ from triton.experimental.gluon import language as gl
 from ...common import LOG2E, Pointers, Strides, at, at2
 from ..problem import Numbers
 from ..visibility import oldest_key, visible, visible_within
-from .softmax import mma_layout
-from .tiles import ROWS, Tile, tile_rows
+from .softmax import mma_layout, per_row
+from .tiles import LEAST_FACTOR, ROWS, Tile, tile_rows
 
 
 class Factors(NamedTuple):
-    """All are positive. The last factor is left to the softmax, whose exponential applies it at no cost."""
+    """All are positive. The last factor is left to the softmax, whose exponential applies it at no cost.
+
+    Each is a scalar, or has a value for each row.
+    """
 
     product: gl.tensor  # of q.k
     score: gl.tensor  # of what `adjust` returns
@@ -32,8 +35,11 @@ def _queries(tile: Tile, rows: gl.tensor, C: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def factors(t: Pointers, s: Strides, n: Numbers, tile: Tile, first_row: gl.constexpr, C: gl.constexpr) -> Factors:
+def factors(t: Pointers, s: Strides, n: Numbers, tile: Tile, first_row: gl.constexpr, down: gl.tensor, C: gl.constexpr) -> Factors:
+    """`down` is None, or what `narrow_queries` returned."""
     product = n.score_factor if t.k_scale is None else gl.abs(tile.factor_bits.to(gl.float32, bitcast=True))
+    if down is not None:
+        product = gl.where(product * down < LEAST_FACTOR, LEAST_FACTOR, product * down)
     score = gl.to_tensor(1.0) if t.bias is not None else n.softcap if C.capped else product
     slopes = score
     if t.alibi_slopes is not None:
@@ -61,6 +67,15 @@ def _from_lanes(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _prefetch(rows: gl.tensor, C: gl.constexpr) -> None:
+    """PTX: brings a KV tile's keys of each row to L1, a quarter for each lane. A bad address does no harm."""
+    layout: gl.constexpr = gl.SliceLayout(0, mma_layout(8))
+    quarter = gl.arange(0, 8, layout)[None, :] // 2 * (C.keys - 1) // 3
+    pointers = gl.convert_layout(rows, gl.SliceLayout(1, mma_layout(8)), assert_trivial=True)[:, None] + quarter
+    gl.inline_asm_elementwise("prefetch.global.L1 [$2];", "=r,=r,l,l", [pointers.to(gl.int64)], gl.int32, False, 2)
+
+
+@gluon.jit
 def adjust(
     t: Pointers, s: Strides, n: Numbers, scores: gl.tensor, f: Factors, tile: Tile, first_row: gl.constexpr,
     kv_tile: gl.tensor, MASKED: gl.constexpr, C: gl.constexpr,
@@ -70,11 +85,13 @@ def adjust(
     token, head, position = _queries(tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
     start, keys = kv_tile * C.keys, gl.arange(0, C.keys, gl.SliceLayout(0, layout))[None, :]
     if C.capped:
-        scores = _tanh(scores, f.product / n.softcap, C)
+        scores = _tanh(scores, per_row(f.product, scores) / n.softcap, C)
     if t.bias is not None:
-        bias = (at2(t.bias, s.bias, token, head) + start)[:, None] + keys
+        rows = at2(t.bias, s.bias, token, head) + start
+        _prefetch(rows - gl.minimum(start, C.keys), C)
+        bias = rows[:, None] + keys
         bias = gl.load(bias, keys < gl.where(tile.steps > 0, tile.kv_len - start, 0), 0.0) if MASKED else gl.load(bias)
-        scores = gl.fma(scores, n.softcap if C.capped else f.product, bias.to(gl.float32))
+        scores = gl.fma(scores, n.softcap if C.capped else per_row(f.product, scores), bias.to(gl.float32))
     if t.alibi_slopes is not None:
         # A lane's keys are constants from its first one, so that a distance is one addition.
         lane = 2 * gl.arange(0, 4)[None, None, :, None]

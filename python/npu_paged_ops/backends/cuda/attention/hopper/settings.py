@@ -37,6 +37,8 @@ class _Shape:
 class _Constants(_Shape, Constants):
     rough_tanh: bool
     bfloat16: bool  # the dtype of the weights, and of V in its ring; or else float16
+    narrowed: bool  # see `narrow_queries`
+    overlapping: bool  # see `column_start`
     invariant: bool
     optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
     rows: int  # in a tile
@@ -80,6 +82,8 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         **vars(shape),
         rough_tanh=c.capped and bfloat16 and call.lse is None,
         bfloat16=bfloat16,
+        narrowed=float8 and call.query.dtype == torch.bfloat16,
+        overlapping=box > 1 and not float8,
         invariant=call.batch_invariant,
         optimistic=optimistic,
         rows=64 * shape.consumers,
@@ -107,7 +111,7 @@ def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     c, sms, join_rows = _constants(call, Constants.of(call, gpu)), gpu.sms, work_list.JOIN_ROWS.value
     kernels = [
         Kernel(work_list.list_work, c, warps=4),
-        Kernel(mla if is_mla else prefill, c, warps=4, maps=_maps(call, c.box), may_stream=True),
+        Kernel(mla if is_mla else prefill, c, warps=4, maps=_maps(call, c.box), may_stream=c.box > 1),
         Kernel(join_work, c, warps=join_rows, registers=JOIN_REGISTERS),
     ]
 

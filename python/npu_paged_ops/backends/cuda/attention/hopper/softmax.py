@@ -1,6 +1,6 @@
 """The online softmax in wgmma's layout, in units of log 2.
 
-A warp group holds 64 rows, each in 4 lanes. Their scores still lack a positive `factor`.
+A warp group holds 64 rows, each in 4 lanes. Their scores still lack a positive `factor`, of all rows or of each.
 """
 
 import math
@@ -37,7 +37,10 @@ def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def per_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+    """A scalar, or a value for each row, made to broadcast over `like`."""
+    if len(x.shape) > 0:
+        x = gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+    return x
 
 
 @gluon.constexpr_function
@@ -116,7 +119,7 @@ def follow(scores: gl.tensor, sums: Sums, factor: gl.tensor, C: gl.constexpr) ->
     Returns the shifted scores, the sums, the accumulator's factor, and whether this warp must apply it.
     """
     lanes, decay = _lane_max(scores), gl.full_like(sums.offset, 1.0)
-    too_high = _is_too_high(lanes, per_row(sums.offset, lanes), factor, C)
+    too_high = _is_too_high(lanes, per_row(sums.offset, lanes), per_row(factor, lanes), C)
     moved = any_in_warp(too_high | per_row(_is_huge(sums.peak, factor), lanes))
     if moved:
         peak = gl.maximum(sums.peak, _row_max(lanes, scores))
@@ -136,7 +139,7 @@ def weigh(
     """Turns the shifted scores of a KV tile's keys START..STOP into weights, and adds them up. Leaves the rest."""
     key = 8 * gl.arange(0, C.keys // 8)[None, :, None, None]
     chosen = (key >= START) & (key < STOP)  # known for each register, so choosing costs nothing
-    p = gl.where(chosen, _by_lane(gl.exp2(gl.fma(x, factor * LOG2E, -sums.offset[:, None]))), _by_lane(x))
+    p = gl.where(chosen, _by_lane(gl.exp2(gl.fma(x, per_row(factor, x) * LOG2E, -sums.offset[:, None]))), _by_lane(x))
     total = sums.total + gl.sum(gl.sum(gl.where(chosen, p, -0.0), 1), 2)
     return gl.convert_layout(p.reshape(x.shape), x.type.layout, assert_trivial=True), Sums(
         sums.peak, sums.offset, total

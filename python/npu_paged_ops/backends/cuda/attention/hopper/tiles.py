@@ -11,6 +11,7 @@ from ...runtime.gluon import barrier
 from .rings import PLAIN, WARP, Ring, new_barriers, new_ring, signal, slot_of, uniform, wait_empty, wait_full
 
 ROWS = gl.constexpr(64)  # of a consumer: one wgmma's M
+LEAST_FACTOR = gl.constexpr(2.0**-100)  # of q.k. It stands for 0, which would turn masked scores into NaN
 _CLAIM_AHEAD = gl.constexpr(2)  # KV tiles left to load when the next tile is claimed: any earlier balances worse
 _FIELDS, _PITCH, _SLOTS = gl.constexpr(18), gl.constexpr(20), gl.constexpr(4)
 
@@ -86,6 +87,17 @@ def take_tile(tiles: Tiles, index: gl.tensor) -> Tile:
 def ask_for_next(tiles: Tiles, tile: Tile, step: gl.tensor) -> None:
     """One loader calls this before each step of a tile."""
     signal(tiles.claim, 0, step == gl.maximum(tile.steps - 1 - _CLAIM_AHEAD, 0))
+
+
+@gluon.jit
+def column_start(channel: gl.tensor, SIZE: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """Where the 64 channels that stand for those from `channel` begin, in a head of SIZE.
+
+    TMA is slow to pad a box, so with `C.overlapping` the last 64 end where the head does, and repeat some before them.
+    """
+    if C.overlapping and SIZE > 64 and SIZE % 64 != 0:
+        channel = gl.where(channel > SIZE - 64, SIZE - 64, channel)
+    return channel
 
 
 @gluon.jit
