@@ -39,7 +39,9 @@ def mla_decode(
     """
     tensors = q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens
     optional = {"cu_seqlens_q": cu_seqlens_q, "scale_cache": scale_cache, "out": out}
-    _arguments.tensors({} if _arguments.all_fit(*tensors) else dict(zip(MlaCall._fields, tensors, strict=False)), optional)
+    _arguments.tensors(
+        {} if _arguments.all_fit(*tensors) else dict(zip(MlaCall._fields, tensors, strict=False)), optional
+    )
     k_tensor, k_number = _arguments.scale("k_scale", k_scale, q_nope)
     out = _limits.new_output("q_nope", q_nope, q_nope.shape) if out is None else out
     return_lse = _arguments.flag("return_lse", return_lse)

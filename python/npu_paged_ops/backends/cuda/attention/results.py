@@ -5,15 +5,33 @@ notes, as int32. Sinks and `v_scale` enter only when a row is normalised, which 
 """
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from ..common import Pointers, Strides, at, exp, finite
 from ..runtime.gpu import Gpu
-from .problem import Numbers
+from ..runtime.plan import Kernel
+from .problem import Constants, Numbers
 
-JOIN_REGISTERS = 128  # a thread; so that an SM holds 16 warps of a join, or 4 beside two programs of a decode
+_JOIN_REGISTERS = 128  # a thread; so that an SM holds 16 warps of a join, or 4 beside two programs of a decode
+
+
+@dataclass(frozen=True)
+class _JoinConstants:
+    kv_heads: int
+    group: int
+    dv: int
+    dv_padded: int
+    dependent_launch: bool
+    may_list: bool  # as in split-KV's constants
+
+
+def join_kernel(function: Any, c: Constants, warps: int, may_list: bool = False) -> Kernel:
+    constants = _JoinConstants(c.kv_heads, c.group, c.dv, c.dv_padded, c.dependent_launch, may_list)
+    return Kernel(function, constants, warps, _JOIN_REGISTERS, tensors=("out", "lse", "sinks", "v_scale"))
 
 
 def join_lanes(rows: int, dv: int, gpu: Gpu) -> int:

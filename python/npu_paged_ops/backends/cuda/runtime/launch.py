@@ -51,8 +51,10 @@ class Launcher:
         *starts, end = itertools.accumulate([x.dim() for x in given.values()], initial=0)
         self._tensors: dict[str, int] = {}  # the place among the tensors that the operator is given
         self._axes = []  # of the run-time strides, among those of all tensors; `end` stands for a stride of 0
+        owners = []  # of those strides
         for name, pointer in zip(plan.pointers._fields[:-1], plan.pointers, strict=False):
             if pointer:
+                owners += [name] * pointer.strides.count(None)
                 place = self._tensors[name] = list(given).index(argument := plan.arguments.get(name, name))
                 first = starts[place] if given[argument].dim() else end
                 self._axes += [first + axis for axis, stride in enumerate(pointer.strides) if stride is None]
@@ -67,13 +69,15 @@ class Launcher:
         *slots, zero = (ctypes.addressof(self._buffer) + 8 * i for i in range(len(given) + words + 2))
         parameters = [slots[place] for place in self._tensors.values()] + slots[len(given) :]
         parameters += [zero + 8 + 4 * i for i in range(floats)]
+        owners = [*self._tensors, "scratch", *owners]  # of all parameters but the numbers
 
         self._steps: list[_Step] = []
         # Only a cache's strides are the same throughout a family.
         self._remaps = any(not is_cache(name) for kernel in plan.kernels for name, _ in kernel.maps)
         for kernel, signature, compiled in zip(plan.kernels, plan.signatures, plan.compiled, strict=False):
             if self._device.type == "cuda" and (binary := compiler.load(compiled, self._device)):
-                addresses, map_slots = compiler.parameters(signature, parameters, zero)
+                used = [x for x, name in itertools.zip_longest(parameters, owners) if not name or kernel.uses(name)]
+                addresses, map_slots = compiler.parameters(signature, used, zero)
                 places = [(self._tensors[name], boxes) for name, boxes in kernel.maps]
                 maps = [(slot, i, starts[i], boxes) for slot, (i, boxes) in zip(map_slots, places, strict=True)]
                 self._steps.append(_Step(driver.Launch(binary, plan.gpu.dependent_launch, addresses), maps))
@@ -164,4 +168,5 @@ class Launcher:
                 numbers = record(integers | floats)
                 if programs:
                     launch = (kernel.function if gpu.INTERPRETING else self.plan.compiled[i])[programs, 1, 1]
-                    launch(record(tensors | {"scratch": scratch}), record(strides), numbers, kernel.constants)
+                    t, s = ({k: x if kernel.uses(k) else None for k, x in xs.items()} for xs in (tensors, strides))
+                    launch(record(t | {"scratch": scratch}), record(s), numbers, kernel.constants)

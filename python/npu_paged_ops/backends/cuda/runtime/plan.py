@@ -3,7 +3,7 @@ alignment of data rows."""
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple, get_args
 
@@ -46,6 +46,10 @@ class Kernel(NamedTuple):
     registers: int | None = None  # the most for a thread
     maps: Sequence[tuple[str, driver.Boxes]] = ()  # by tensor name
     may_stream: bool = False  # the last integer says whether it reads each byte of the caches only once
+    tensors: Collection[str] | None = None  # if it uses only these, plans that differ in the others share its code
+
+    def uses(self, name: str) -> bool:
+        return self.tensors is None or name in self.tensors or name == "scratch"
 
 
 class Work(NamedTuple):
@@ -117,7 +121,8 @@ def plan(
     for kernel in () if INTERPRETING else kernels:
         maps = tuple([(getattr(pointers, name).element, boxes.box) for name, boxes in kernel.maps])
         flag = last_integer if kernel.may_stream else None
-        signatures.append(signature := compiler.Signature(pointers, numbers, kernel.constants, maps, flag))
+        used = record({name: x if kernel.uses(name) else None for name, x in pointers._asdict().items()})
+        signatures.append(signature := compiler.Signature(used, numbers, kernel.constants, maps, flag))
         jobs.append((kernel.function, signature, kernel.warps, kernel.registers, gpu, call[0].device))
     with ThreadPool(len(jobs) or 1) as pool:  # an executor would refuse work once the main thread has ended
         compiled = pool.starmap(compiler.compile_kernel, jobs)

@@ -83,7 +83,12 @@ def _copy_box(
     layout: gl.constexpr = cache.layout
     boxes = reinterpret(target, cache.dtype, _stacked(COLUMNS * C.keys // C.box, cache.block_shape), layout)
     for j in gl.static_range(COLUMNS):
-        box_load(cache, corner + (column_start(channel + j * WIDTH, SIZE, C),), arrived, boxes.index(j * (C.keys // C.box) + i))  # noqa: RUF005
+        box_load(
+            cache,
+            corner + (column_start(channel + j * WIDTH, SIZE, C),),
+            arrived,
+            boxes.index(j * (C.keys // C.box) + i),
+        )
 
 
 @gluon.jit
@@ -122,7 +127,16 @@ def _fill(
             corner += (((kv_tile * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32),)
         corner += (tile.kv_head,)
         for b in gl.static_range(blocks(ring)):
-            _copy_box(cache, corner, channel + b * WIDTH, arrived, block_of(ring, slot, b), i, C.d if landed is None else C.dv, C)
+            _copy_box(
+                cache,
+                corner,
+                channel + b * WIDTH,
+                arrived,
+                block_of(ring, slot, b),
+                i,
+                C.d if landed is None else C.dv,
+                C,
+            )
         if beside is not None:
             _copy_box(beside[0], corner, 0, arrived, beside[1].index(slot), i, 0, C)
 

@@ -295,9 +295,7 @@ def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tenso
     dtype: gl.constexpr = gl.float16 if FLOAT8 else t.query.dtype.element_ty
     q = new_tile_ring(dtype, C.query_stages * C.consumers, ROWS, C.d, 32, 1)
     k = new_tile_ring(dtype, C.stages, C.keys, C.d, 1 if FLOAT8 else LOADERS, C.consumers)
-    v = new_tile_ring(
-        dtype, C.stages, C.keys, C.value_width, 1 if FLOAT8 else LOADERS, C.consumers
-    )
+    v = new_tile_ring(dtype, C.stages, C.keys, C.value_width, 1 if FLOAT8 else LOADERS, C.consumers)
     if FLOAT8:
         loaded_k = new_tile_ring(gl.float8e4nv, C.narrow_stages, C.keys, C.d, LOADERS, 1)
         loaded_v = new_tile_ring(gl.float8e4nv, C.narrow_stages, C.keys, C.value_width, LOADERS, 1)

@@ -1,7 +1,7 @@
 """Plans the Hopper kernels."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 
@@ -12,7 +12,7 @@ from ...runtime.gpu import Gpu
 from ...runtime.plan import Kernel, Plan, Work, is_aligned
 from ...settings import cdiv
 from ..problem import Constants, plan_schedule
-from ..results import JOIN_REGISTERS, join_lanes
+from ..results import join_kernel, join_lanes
 from . import work_list
 from .join import join_work
 from .mla import mla
@@ -109,10 +109,11 @@ def _maps(call: AttentionProblem, box: int) -> list[tuple[str, Boxes]]:
 def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     is_mla = call.rope_cache is not None
     c, sms, join_rows = _constants(call, Constants.of(call, gpu)), gpu.sms, work_list.JOIN_ROWS.value
+    listing = work_list.Constants(*(getattr(c, field.name) for field in fields(work_list.Constants)))
     kernels = [
-        Kernel(work_list.list_work, c, warps=4),
+        Kernel(work_list.list_work, listing, warps=4, tensors=("context_lens", "cu_seqlens_q", "cu_seqlens_k")),
         Kernel(mla if is_mla else prefill, c, warps=4, maps=_maps(call, c.box), may_stream=c.box > 1),
-        Kernel(join_work, c, warps=join_rows, registers=JOIN_REGISTERS),
+        join_kernel(join_work, c, warps=join_rows),
     ]
 
     def work(n: dict[str, int]) -> Work:

@@ -11,6 +11,7 @@ The list follows the pieces in the scratch, as int32:
     entries   (batch + 1) x ENTRY, the dearest items first within each SCAN of sequences
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -28,6 +29,19 @@ ENTRY, JOIN = tl.constexpr(8), tl.constexpr(5)  # fields
 CLAIMED, JOINED, JOINS, ENTRIES = (tl.constexpr(i) for i in (0, 1, 8, 8 + JOIN.value * MOST_JOINS.value))
 JOIN_ROWS = tl.constexpr(8)  # in a program; few programs make a join with nothing to do cheap
 _COST_OF_JOINING = tl.constexpr(2.0)  # of having anything to join, in steps like every cost here
+
+
+@dataclass(frozen=True)
+class Constants:
+    kv_heads: int
+    group: int
+    dv: int
+    rows: int
+    keys: int
+    piece_cost: float
+    causal: bool
+    windowed: bool
+    dependent_launch: bool
 
 
 class Entry(NamedTuple):

@@ -12,7 +12,7 @@ from ...runtime.gpu import INTERPRETING, Gpu
 from ...runtime.plan import Kernel, Plan, Work, alignment, is_aligned
 from ...settings import cdiv
 from ..problem import LEAST_FACTOR, Constants, Schedule, plan_schedule
-from ..results import JOIN_REGISTERS, join_lanes
+from ..results import join_kernel, join_lanes
 from . import PLAIN_SCORES
 from .parts import Parts, narrow_parts, paired_parts, parts_of
 from .settings import Settings, Shape, choose, share_count, split_count
@@ -150,7 +150,7 @@ def _shares(gpu: Gpu, c: _Constants) -> Schedule:
         n |= {"shares": shares, "pieces": pieces, "lanes": lanes, "streaming": 1}
         return Work(n, [shares * units if batch else 0, joined * lanes], pieces * (c.dv + 2) + shares * NOTE.value)
 
-    join = Kernel(join_shares, c, warps=1, registers=JOIN_REGISTERS)
+    join = join_kernel(join_shares, c, warps=1)
     return [Kernel(attend_shares, c, c.warps, may_stream=True), join], work
 
 
@@ -158,7 +158,7 @@ def _tiles(gpu: Gpu, c: _Constants, invariant: bool) -> Schedule:
     kernels = [Kernel(list_splits, c, warps=16)] if c.may_list else []
     kernels.append(Kernel(attend_tiles, c, c.warps, c.registers, may_stream=c.one_query))
     if not c.never_split:
-        kernels.append(Kernel(join_tiles, c, warps=1, registers=JOIN_REGISTERS))
+        kernels.append(join_kernel(join_tiles, c, warps=1, may_list=c.may_list))
 
     def work(n: dict[str, int]) -> Work:
         batch, tokens, rows = n["batch"], n["tokens"], n["query_rows"]
@@ -201,4 +201,4 @@ def _lists(gpu: Gpu, c: _Constants) -> Schedule:
         programs = [tiles * most_pieces, min(rows, 16 * gpu.sms) * lanes * split]
         return Work(n, programs, (pieces * (c.dv + 2) + rows) * split)
 
-    return [Kernel(attend_lists, c, c.warps), Kernel(join_tiles, c, warps=1, registers=JOIN_REGISTERS)], work
+    return [Kernel(attend_lists, c, c.warps), join_kernel(join_tiles, c, warps=1)], work
