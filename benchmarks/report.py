@@ -26,7 +26,8 @@ _CORE = {
     "Cache and RoPE": "fgrw",
 }
 _FURTHER = {
-    "Float8": "e", "Unpaged": "uv", "Head sizes": "h", "Small pages": "s", "Trees, prefixes": "ct", "Mixed batches": "l",
+    "Float8": "e", "Unpaged": "uv", "Head sizes": "h", "Small pages": "s", "Trees, prefixes": "ct",
+    "Mixed batches": "l",
 }  # fmt: skip
 
 Record = dict[str, Any]  # one line of a results file: a row at one page size

@@ -108,7 +108,7 @@ ROWS = {row.name: row for row in _PEER_ROWS}
 
 def _add(name: str, base: str, change: str, **fields: Any) -> None:
     """A row that is another but for `fields`. A name with a dash has no peers: it shows what an option costs."""
-    ROWS[name] = replace(ROWS[base], **{"name": name, "work": f"{base}{change}", "atb": False, "npu": False} | fields)
+    ROWS[name] = replace(ROWS[base], name=name, work=base + change, atb=False, npu=False, **fields)
 
 
 def _batch(lengths: tuple[int, ...], query_lens: tuple[int, ...], work: str, **fields: Any) -> Row:

@@ -25,7 +25,7 @@ def listed(lengths, query_lens, **options):
     t = {"context_lens": torch.tensor(lengths, dtype=torch.int32), "cu_seqlens_q": offsets(query_lens, torch.int32)}
     problem = AttentionProblem(query, cache, cache, table, out=query, **t, **options)
     plan = settings.plan_hopper(problem, Gpu(90, 132, 227 << 10))
-    (n, _, floats), c = plan.work(problem), dataclasses.replace(plan.kernels[0].constants, dependent_launch=False)
+    (n, _, floats, *_), c = plan.work(problem), dataclasses.replace(plan.kernels[0].constants, dependent_launch=False)
     scratch = torch.zeros(floats)
     pointers = record(t | {"scratch": scratch, "cu_seqlens_k": None})
     work_list.list_work[1,](pointers, record(dict.fromkeys(t, (1,))), record(n), c)

@@ -83,12 +83,9 @@ def _copy_box(
     layout: gl.constexpr = cache.layout
     boxes = reinterpret(target, cache.dtype, _stacked(COLUMNS * C.keys // C.box, cache.block_shape), layout)
     for j in gl.static_range(COLUMNS):
-        box_load(
-            cache,
-            corner + (column_start(channel + j * WIDTH, SIZE, C),),
-            arrived,
-            boxes.index(j * (C.keys // C.box) + i),
-        )
+        coordinates = corner
+        coordinates += (column_start(channel + j * WIDTH, SIZE, C),)
+        box_load(cache, coordinates, arrived, boxes.index(j * (C.keys // C.box) + i))
 
 
 @gluon.jit
