@@ -157,7 +157,8 @@ SM_90_CASES = {  # each takes code or settings that no case above does
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),
     "prefill two-sided": lambda: attention(True, BF16, 128, window=300, causal=False),
     "prefill float8": lambda: attention(True, BF16, 128, cache=F8, k_scale=torch.ones(2)),
-    "prefill 512 gathered": lambda: attention(True, BF16, 512, page=1, batch_invariant=True, **every_option()),
+    "prefill 512 gathered": lambda: attention(True, BF16, 512, page=1, batch_invariant=True),
+    "prefill biased": lambda: attention(True, BF16, 128, alibi_slopes=torch.ones(8), bias=torch.zeros(2, 1, 64)),
     "prefill portable ranges": lambda: attention(True, BF16, 128, key_ranges=indices(2, 2), scale=-1.0),
     "prefill portable invariant": lambda: attention(True, BF16, 128, batch_invariant=True, scale=-1.0),
 }

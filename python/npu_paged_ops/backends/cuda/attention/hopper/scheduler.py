@@ -67,7 +67,8 @@ def _find_tile(
         span = span[0], gl.minimum(span[1], kv_len), span[2], span[3]
     return Tile(
         gl.maximum(high - low, 1), gl.maximum(first + high - 1, 0), entry.seq, kv_head, row, entry.q_start, entry.q_len,
-        kv_len, entry.first_piece + split, entry.splits, value_pass, _factor_bits(t, s, n, kv_head), span[0], span[1], span[2], span[3], 0, 0,
+        kv_len, entry.first_piece + split, entry.splits, value_pass, _factor_bits(t, s, n, kv_head),
+        span[0], span[1], span[2], span[3], 0, 0,
     )  # fmt: skip
 
 
