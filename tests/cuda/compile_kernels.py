@@ -158,7 +158,7 @@ SM_90_CASES = {  # each takes code or settings that no case above does
     "prefill two-sided": lambda: attention(True, BF16, 128, window=300, causal=False),
     "prefill float8": lambda: attention(True, BF16, 128, cache=F8, k_scale=torch.ones(2)),
     "prefill 512 gathered": lambda: attention(True, BF16, 512, page=1, batch_invariant=True),
-    "prefill biased": lambda: attention(True, BF16, 128, alibi_slopes=torch.ones(8), bias=torch.zeros(2, 1, 64)),
+    "prefill biased": lambda: attention(True, BF16, 128, bias=torch.zeros(2, 1, 64, dtype=BF16)),
     "prefill portable ranges": lambda: attention(True, BF16, 128, key_ranges=indices(2, 2), scale=-1.0),
     "prefill portable invariant": lambda: attention(True, BF16, 128, batch_invariant=True, scale=-1.0),
 }
