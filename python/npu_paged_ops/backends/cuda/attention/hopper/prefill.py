@@ -320,7 +320,8 @@ def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tenso
             (_load, (t, s, n, tiles, values, loaded_v, v_own, True, C)),
             (stream_queries, (t, s, tiles, q, C)),
             (schedule, (t, s, n, tiles, C)),
-        ], [4, 4, 1, 1, 1, 1], [216, 48, 32, 32, 32, 32])  # fmt: skip
+        ], [4, 4, 1, 1, 1, 1], [224, 40, 24, 24, 24, 24] if C.value_width > 128 else [216, 48, 32, 32, 32, 32],
+        )  # fmt: skip
     elif C.consumers == 2:
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),
