@@ -1,6 +1,7 @@
 """What a server relies on: graph replay, no host sync and no late compilation."""
 
 import concurrent.futures
+import multiprocessing
 import threading
 
 import pytest
@@ -145,6 +146,14 @@ def test_first_call_compiles_all_that_later_batches_need(backend, operator, d, m
         for lengths, query_lens in ([700], [700]), ([5000, 9], [1, 1]), ([5000, 300], [16, 300]):
             backend.paged_prefill(**attention_case(lengths, query_lens, dtype=BF16, d=d))
     assert not compilations
+
+
+@only("cuda", "interpreter")
+def test_compiling_leaves_the_start_method_open(backend, monkeypatch):
+    monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", None)
+    forget_signatures()
+    backend.paged_decode(**valid_call("paged_decode"))
+    assert multiprocessing.get_start_method(allow_none=True) is None
 
 
 @only("cuda")

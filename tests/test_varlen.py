@@ -101,3 +101,11 @@ def test_invariant_bits_do_not_depend_on_the_batch(backend):
     alone |= {name: case[name][13:] for name in ("key", "value")}
     for a, b in zip(attend(backend, case), attend(backend, case | alone), strict=True):
         oracle.assert_same_bits(a[5:], b)
+
+
+def test_a_bias_of_one_key_does_not_excuse_the_stride_of_longer_ones(backend):
+    def call(keys):
+        return varlen_case([keys], [2]) | {"bias": randn(2, keys, 4).transpose(1, 2)}
+
+    check_attention(backend, call(1))
+    assert_refused(backend, "varlen_attention", call(5), ValueError, "bias")

@@ -30,7 +30,7 @@ def wide_mla_case(*args, **settings):
 
 
 def with_needles(case, rise):
-    """One key in 300 outscores the others by `rise`, for the first query head."""
+    """One key in 300 outscores the others by `rise`, for the first query head. It may differ by token."""
     query, keys = (case["query"], case["key_cache"]) if "query" in case else (case["q_rope"], case["rope_cache"])
     keys[..., -1] = 16 * (torch.rand(keys.shape[:-1]) < 1 / 300)
     query[:, 0, -1] = rise / 16 / case.get("scale", query.shape[2] ** -0.5)
@@ -234,10 +234,14 @@ def test_mla(backend, heads, page):
         lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, heads=16, kv_heads=4, d=64),
         lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=128, page=64),
         lambda: with_needles(attention_case([900] * 60, [90] * 60, heads=16, kv_heads=4, d=128, dtype=BF16), 70),
+        lambda: with_needles(
+            attention_case([900] * 60, [90] * 60, heads=16, kv_heads=4, d=128, dtype=BF16),
+            torch.where(torch.arange(5400) % 1500 < 90, 70, 35),
+        ),
         lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, d=128, dtype=BF16, cache_dtype=F8),
         lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, d=128, dtype=BF16, page=1),
     ],
-    ids=["prefill-128", "prefill-64", "mla", "old-keys-lead", "float8", "pages-of-1"],
+    ids=["prefill-128", "prefill-64", "mla", "old-keys-lead", "by-more-or-less", "float8", "pages-of-1"],
 )
 def test_a_long_run_keeps_its_bits(build):
     """Which program takes which tile changes from run to run, so a slot that was freed too early would show."""

@@ -98,9 +98,11 @@ class _Pattern:
                 against[axis] = members[0]
         self._stride_bits: list[int] = []
         self._address_bits: list[int] = []
+        self._dense: list[int] = []  # changing axes of data, which may have any stride only while their size is 1
         for name, x in tensors.items():
             if name in axes.lasts and name in first:
                 against[first[name] + x.dim() - 1] = first[name] + x.dim() - 1
+                self._dense += [first[name] + x.dim() - 1] * x.is_floating_point()
             # Kernels are compiled for a cache's strides, and for whether other rows of data can be moved in 16 bytes.
             alignment = 0 if name in axes.lasts or name in axes.transposed or x.dim() < 2 else 15
             self._stride_bits += [-1 if is_cache(name) or i == x.dim() - 1 else alignment for i in range(x.dim())]
@@ -115,6 +117,7 @@ class _Pattern:
             *map(operator.and_, strides, self._stride_bits),
             *map(operator.and_, addresses, self._address_bits),
             *map(_dtype_and_device, tensors),
+            *[sizes[axis] == 1 for axis in self._dense],
             *(map(bool, sizes) if 0 in sizes else ()),
         )
 

@@ -47,7 +47,7 @@ def why_not_hopper(call: AttentionProblem, gpu: Gpu) -> str | None:
         "float16 or bfloat16": call.query.dtype != torch.float32,
         "rows aligned to 16 bytes": all(alignment(x) >= (8 if x.itemsize == 1 else 16) for x in data),
         "caches that are neither empty nor broadcast": all(
-            len(x) > 0 and x.stride(0) > 0 and all(x.stride(i) > 0 or x.shape[i] == 1 for i in (1, 2)) for x in caches
+            len(x) > 0 and (call.key is not None or not _is_broadcast(x)) for x in caches
         ),
         "a positive scale": call.score_factor > LEAST_FACTOR,
         "a softcap of at most 128": (call.softcap or 0) <= 128,  # the cap multiplies the error of its tanh
@@ -57,6 +57,10 @@ def why_not_hopper(call: AttentionProblem, gpu: Gpu) -> str | None:
     if unmet is None and compiler.RELEASE not in compiler.RELEASES:
         _warn_once(unmet := f"Triton {compiler.RELEASES[0]} to {compiler.RELEASES[-1]}, not {compiler.RELEASE}")
     return unmet
+
+
+def _is_broadcast(cache: torch.Tensor) -> bool:
+    return cache.stride(0) == 0 or any(cache.stride(i) == 0 and cache.shape[i] > 1 for i in (1, 2))
 
 
 @functools.cache

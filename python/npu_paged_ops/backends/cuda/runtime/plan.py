@@ -1,10 +1,11 @@
 """The kernels that serve a call. One is specialised only on dtypes, its constants, the strides of caches and the
 alignment of data rows."""
 
+import contextlib
 import logging
 import math
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -102,6 +103,11 @@ def _describe(name: str, x: Tensor, is_data: bool, gpu: Gpu) -> Pointer:
     return Pointer(element, (None,) * (x.dim() - 1), 16 if is_aligned(x) else 0)
 
 
+def _compile_ahead(*job: Any) -> None:
+    with contextlib.suppress(Exception):  # `plan` asks for the same kernel, and raises it then
+        compiler.compile_kernel(*job)
+
+
 def plan(
     call: Any, gpu: Gpu, data: Sequence[str], kernels: Sequence[Kernel], work: Callable[[Any], Work],
     floats: Callable[[Any], dict[str, float]] = lambda call: {},
@@ -116,15 +122,17 @@ def plan(
     pointers = record({**described, "scratch": Pointer("fp32", (), 16)})
     integers = work(call).integers
     numbers = record({name: _NUMBER_TYPES[type(x)] for name, x in (integers | floats(call)).items()})
-    last_integer = sum(1 + x.strides.count(None) for x in pointers if x) + len(integers) - 1
     signatures, jobs = [], []
     for kernel in () if INTERPRETING else kernels:
         maps = tuple([(getattr(pointers, name).element, boxes.box) for name, boxes in kernel.maps])
-        flag = last_integer if kernel.may_stream else None
         used = record({name: x if kernel.uses(name) else None for name, x in pointers._asdict().items()})
+        last_integer = sum(1 + x.strides.count(None) for x in used if x) + len(integers) - 1
+        flag = last_integer if kernel.may_stream else None
         signatures.append(signature := compiler.Signature(used, numbers, kernel.constants, maps, flag))
         jobs.append((kernel.function, signature, kernel.warps, kernel.registers, gpu, call[0].device))
-    with ThreadPool(len(jobs) or 1) as pool:  # an executor would refuse work once the main thread has ended
-        compiled = pool.starmap(compiler.compile_kernel, jobs)
+    # No pool: an executor refuses work once the main thread has ended, and multiprocessing's fixes the start method.
+    for job in jobs[1:]:
+        threading.Thread(target=_compile_ahead, args=job).start()
+    compiled = [compiler.compile_kernel(*job) for job in jobs]
     LOG.info("served by %s", ", ".join(kernel.function.__name__ for kernel in kernels) or "no kernel")
     return Plan(gpu, pointers, kernels, signatures, compiled, work, floats)

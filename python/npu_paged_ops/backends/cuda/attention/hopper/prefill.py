@@ -165,14 +165,15 @@ def _optimistic_steps(
             total_before = sums.total
             p, acc, sums = _weigh(f, rings, scores, sums, pending, v_slot, item, C)
             step += 1
-            rescale = moved | softmax.overflowed(sums)
+            rescale = moved | (softmax.overflowed(sums) & ~careful)
             goes_on = (step < stop) & ~rescale
         if rescale:
             if ~careful:
                 sums = Sums(sums.peak, sums.offset, total_before)
                 scores, sums, decay, moved = softmax.follow(scores, sums, f.score, C)
                 careful = gl.to_tensor(True)
-                weights, sums = softmax.weigh(scores, sums, 0, C.keys, f.score, C)
+                weights, sums = softmax.weigh(scores, sums, 0, C.early_keys, f.score, C)  # added as `_weigh` does
+                weights, sums = softmax.weigh(weights, sums, C.early_keys, C.keys, f.score, C)
                 p = operand.pack(weights, rings.q.data.dtype, acc)
             acc *= softmax.per_row(decay, acc)
     return (p, acc, sums), careful
@@ -304,7 +305,7 @@ def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tenso
         k_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)
         v_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)
     else:
-        v_own = new_barriers(C.stages, 1)
+        v_own = new_barriers(C.stages, 1)  # only the first is used
         k_own = v_own  # K needs none
     rings = _Rings(tiles, q, k, v)
     hopper.fence_async_shared()

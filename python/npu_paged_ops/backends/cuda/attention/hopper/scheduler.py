@@ -9,7 +9,7 @@ from ..problem import Numbers
 from ..results import notes
 from ..visibility import visible_within
 from .rings import WARP
-from .tiles import LEAST_FACTOR, Tile, Tiles, post
+from .tiles import TINY_FACTOR, Tile, Tiles, post
 from .work_list import CLAIMED, ENTRIES, ENTRY, Entry, kv_tiles
 
 _L2_KEYS = gl.constexpr(32768)  # keys, summed over heads, that concurrent tiles should share in L2
@@ -36,7 +36,7 @@ def _factor_bits(t: Pointers, s: Strides, n: Numbers, kv_head: gl.tensor) -> gl.
     factor = n.score_factor
     if t.k_scale is not None:
         factor *= gl.load(at(t.k_scale, s.k_scale, kv_head)).to(gl.float32)
-    return gl.where(gl.abs(factor) < LEAST_FACTOR, LEAST_FACTOR, factor).to(gl.int32, bitcast=True)
+    return gl.where(gl.abs(factor) < TINY_FACTOR, TINY_FACTOR, factor).to(gl.int32, bitcast=True)
 
 
 @gluon.jit

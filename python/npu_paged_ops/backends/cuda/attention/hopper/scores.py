@@ -12,7 +12,7 @@ from ...common import LOG2E, Pointers, Strides, at, at2
 from ..problem import Numbers
 from ..visibility import oldest_key, visible, visible_within
 from .softmax import mma_layout, per_row
-from .tiles import LEAST_FACTOR, ROWS, Tile, tile_rows
+from .tiles import ROWS, TINY_FACTOR, Tile, tile_rows
 
 
 class Factors(NamedTuple):
@@ -41,7 +41,7 @@ def factors(
     """`down` is None, or what `narrow_queries` returned."""
     product = n.score_factor if t.k_scale is None else gl.abs(tile.factor_bits.to(gl.float32, bitcast=True))
     if down is not None:
-        product = gl.where(product * down < LEAST_FACTOR, LEAST_FACTOR, product * down)
+        product = gl.where(product * down < TINY_FACTOR, TINY_FACTOR, product * down)
     score = gl.to_tensor(1.0) if t.bias is not None else n.softcap if C.capped else product
     slopes = score
     if t.alibi_slopes is not None:

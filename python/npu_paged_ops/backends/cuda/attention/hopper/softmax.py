@@ -16,7 +16,6 @@ from .tiles import ROWS
 _LOWEST = gl.constexpr(-3.4028234663852886e38)  # finite, so that a row which has seen nothing gets weights of 0
 # From here on, float32 may round an `offset` by 1/16. Shifting is slower, and real scores reach 2^17 (pythia-160m).
 _HUGE = gl.constexpr(2.0**20)
-_MAX_TOTAL = gl.constexpr(2.0**40)  # the rest of float32's range is for the values that the weights multiply
 
 
 class Sums(NamedTuple):
@@ -148,8 +147,11 @@ def weigh(
 
 @gluon.jit
 def overflowed(sums: Sums) -> gl.tensor:
-    """Whether `weigh` needed a `follow` before it, in bfloat16, which has float32's range."""
-    return any_in_warp(sums.total > _MAX_TOTAL)
+    """Whether `weigh` may have needed a `follow` before it, in bfloat16, which has float32's range.
+
+    It holds wherever `follow` would have moved, so the bits do not depend on whether a warp was careful.
+    """
+    return any_in_warp(~(sums.total < 2 ** (_weight_range(True)[1] - 1)))
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from ...runtime.gluon import barrier
 from .rings import PLAIN, WARP, Ring, new_barriers, new_ring, signal, slot_of, uniform, wait_empty, wait_full
 
 ROWS = gl.constexpr(64)  # of a consumer: one wgmma's M
-LEAST_FACTOR = gl.constexpr(2.0**-100)  # of q.k. It stands for 0, which would turn masked scores into NaN
+TINY_FACTOR = gl.constexpr(2.0**-100)  # of q.k. It stands for 0, which would turn masked scores into NaN
 _CLAIM_AHEAD = gl.constexpr(2)  # KV tiles left to load when the next tile is claimed: any earlier balances worse
 _FIELDS, _PITCH, _SLOTS = gl.constexpr(18), gl.constexpr(20), gl.constexpr(4)
 
