@@ -268,6 +268,8 @@ def of(row: Row) -> Builders:
         return {f"FA3 twice, num_splits={n}": functools.partial(flash_attention_3_twice, splits=n) for n in (0, 1, 32)}
     if row.float8:
         return _FA3 | ({"FlashInfer XQA": flashinfer_xqa} if row.kind == "decode" else {})
+    if row.kind in ("decode", "prefill") and row.d != row.dv:  # the others would read past V
+        return _FA3
     if row.kind == "prefill" and (row.d > 256 or max(row.query_lens or ()) <= 16):  # elsewhere it is far behind FA3
         return _BY_KIND["prefill"] | {"FlashInfer, FA2": flashinfer_fa2}
     return _BY_KIND[row.kind]
