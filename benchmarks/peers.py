@@ -250,7 +250,7 @@ _FA3: Builders = {f"FA3, num_splits={n}": functools.partial(flash_attention_3, s
 
 _BY_KIND: dict[str, Builders] = {
     "decode": {**_FA3, "FlashInfer XQA": flashinfer_xqa, "FlashInfer": flashinfer_batch, "vLLM Triton": vllm_triton},
-    "prefill": {**_FA3, "FlashInfer": flashinfer_batch, "vLLM Triton": vllm_triton},
+    "prefill": {**_FA3, "FlashInfer": flashinfer_batch},
     "mla": {**_FA3, "FlashInfer": flashinfer_mla, "FlashMLA": flash_mla},
     "load": {"torch.compile": compiled_gather},
     "store": {"FlashInfer": flashinfer_append, "vLLM Triton": vllm_store},
@@ -270,6 +270,6 @@ def of(row: Row) -> Builders:
         return _FA3 | ({"FlashInfer XQA": flashinfer_xqa} if row.kind == "decode" else {})
     if row.kind in ("decode", "prefill") and row.d != row.dv:  # the others would read past V
         return _FA3
-    if row.kind == "prefill" and (row.d > 256 or max(row.query_lens or ()) <= 16):  # elsewhere it is far behind FA3
-        return _BY_KIND["prefill"] | {"FlashInfer, FA2": flashinfer_fa2}
+    if row.kind == "prefill" and (row.d > 256 or max(row.query_lens or ()) <= 16):  # elsewhere they are far behind
+        return _BY_KIND["prefill"] | {"FlashInfer, FA2": flashinfer_fa2, "vLLM Triton": vllm_triton}
     return _BY_KIND[row.kind]

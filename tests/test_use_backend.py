@@ -64,7 +64,8 @@ def test_unknown_backend(name):
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.uint32])
 def test_reference_on_cuda_tensors(backend, operator, index_dtype):
     case = valid_call(operator)
-    case.update({name: x.to(index_dtype) for name, x in case.items() if getattr(x, "dtype", None) == torch.int32})
+    indices = [name for name, x in case.items() if getattr(x, "dtype", None) == torch.int32 and name != "out"]
+    case.update({name: case[name].to(index_dtype) for name in indices})
     with use_backend("reference"):
         assert_right(operator, snapshot(case), case, getattr(backend, operator)(**case))
 
