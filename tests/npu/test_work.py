@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_paged_ops import atb
 from npu_paged_ops._adapters import _lengths
+from npu_paged_ops.ops.attention import AttentionProblem
 from tests import oracle
 from tests.atb.common import assert_rows, paged_call
 from tests.atb.test_unpaged import expected_of, flash_call, ring_call
@@ -42,7 +43,7 @@ class Work(TorchDispatchMode):
         return call
 
     def masks(self):
-        call = self.ours()
+        call = AttentionProblem._field_defaults | self.ours()  # a short overload leaves out the rarer options
         return {name for name in ("window", "key_ranges", "bias") if call[name] is not None} | (
             {"causal"} if call["causal"] else set()
         )
