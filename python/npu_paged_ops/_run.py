@@ -1,10 +1,15 @@
 """Private. `python -m npu_paged_ops run`: runs a script or a module as Python would, with a `torch_npu` in place."""
 
 import argparse
+import builtins
 import importlib
 import os
+import pkgutil
 import runpy
 import sys
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -51,11 +56,28 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
 
     sys.argv = command
     if arguments.is_module:
-        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-        return
+        _new_main()
+        runpy._run_module_as_main(command[0])  # type: ignore[attr-defined]  # what `python -m` calls
+    else:
+        _run_script(os.path.join(os.getcwd(), command[0]))
+
+
+def _new_main(**members: Any) -> dict[str, Any]:
+    """runpy's public functions take theirs away on return, when threads and exit handlers may still pickle from it."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(members, __builtins__=builtins)
+    return vars(main)
+
+
+def _run_script(path: str) -> None:
+    """`path` is absolute, so that `__file__` survives a change of directory."""
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
-    runpy.run_path(command[0], run_name="__main__")
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    if path.endswith(".pyc") or pkgutil.get_importer(path) is not None:  # the second is a folder or an archive
+        runpy.run_path(path, run_name="__main__")
+        return
+    loader = SourceFileLoader("__main__", path)
+    exec(loader.source_to_code(loader.get_data(path), path), _new_main(__file__=path, __loader__=loader))
 
 
 def _pass_on_to_children(device_type: str) -> None:

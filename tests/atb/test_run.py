@@ -34,6 +34,20 @@ def test_a_script_gets_its_arguments_and_folder_and_gives_its_status(tmp_path):
     assert json.loads(process.stdout.splitlines()[-1]) == ["__main__", str(script), *arguments]
 
 
+@pytest.mark.parametrize("command", [["script.py"], ["-m", "script"]], ids=["script", "module"])
+def test_main_is_as_python_makes_it_until_exit(tmp_path, command):
+    (tmp_path / "script.py").write_text(
+        "import atexit, os, pickle, sys\n"
+        "class Result: pass\n"
+        "os.chdir('..')\n"
+        "print(__file__, sys.argv, repr(__package__), type(__loader__), type(__builtins__))\n"
+        "atexit.register(lambda: print(pickle.loads(pickle.dumps(Result))))\n"
+    )
+    plain, launched = (python(*launcher, *command, cwd=tmp_path) for launcher in ((), (*RUN, "--device", "cpu")))
+    assert_succeeded(launched)
+    assert launched.stdout == plain.stdout and "__main__.Result" in plain.stdout
+
+
 def test_pytest_runs_as_a_module_even_where_torch_autoloads_a_torch_npu(tmp_path):
     installed = tmp_path / "installed"
     (installed / "torch_npu-1.dist-info").mkdir(parents=True)
