@@ -1,5 +1,6 @@
 """What engines do around the operators. `test_launcher.py` runs it through the stand-in for torch_npu."""
 
+import copy
 import gc
 import importlib
 import multiprocessing
@@ -137,12 +138,22 @@ class Graphs(unittest.TestCase):
         captured(lambda: launches(x))[0].replay()
         self.assertEqual(addresses, [x.data_ptr()] * 2)
 
+        @torch.library.custom_op("engine::exports", mutates_args=())
+        def exports(x: torch.Tensor) -> None:
+            addresses.append(x.__dlpack__())
+
+        captured(lambda: exports(x))[0].replay()
+        self.assertEqual(len(addresses), 4)
+
     def test_reading_the_npu_in_a_capture_raises_and_reading_the_host_does_not(self):
         x, host = torch.ones(1, device="npu") * 2, torch.ones(1)
         reads = (
             torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu, bool, int, torch.nonzero, torch.unique,
             lambda y: y.to("cpu"), lambda y: y[y > 0], lambda y: torch.equal(y, y), lambda y: (y + 1).sum().item(),
-            lambda y: y.repeat_interleave(y.long()), lambda y: y.long().bincount(),
+            lambda y: y.repeat_interleave(y.long()), lambda y: y.long().bincount(), lambda y: 2 in y,
+            lambda y: f"{y}", lambda y: f"{y[0]:.1f}", torch.from_dlpack, lambda y: torch.tensor([[y[0]]]),
+            lambda y: y.new_tensor(data=(y[0], 1)), lambda y: torch.nn.functional.one_hot(y.long()),
+            lambda y: torch.empty(1).copy_(y).item(), lambda y: (torch.empty(1).copy_(y) + 1).tolist(),
         )  # fmt: skip
         for mode in (torch.inference_mode, torch.no_grad):
             for read in reads:
@@ -150,6 +161,19 @@ class Graphs(unittest.TestCase):
                     self.assertRaisesRegex(RuntimeError, "a graph cannot replay", captured, lambda: read(x))  # noqa: B023
                     captured(lambda: read(host))  # noqa: B023
         self.assertRaisesRegex(RuntimeError, "a graph cannot replay", captured, torch.npu.synchronize)
+
+    def test_what_only_looks_like_a_read_is_replayed(self):
+        x, host = torch.zeros(1, dtype=torch.int64, device="npu"), torch.zeros(1, dtype=torch.int64).pin_memory()
+
+        def work():
+            host.copy_(x, non_blocking=True)
+            return torch.nn.functional.one_hot(x, 3)[0], torch.as_tensor(x) + 1, copy.deepcopy(x) + 2
+
+        graph, results = captured(work)
+        x.fill_(2)
+        graph.replay()
+        torch.npu.synchronize()
+        self.assertEqual([y.tolist() for y in (host, *results)], [[2], [0, 0, 1], [3], [4]])
 
     def test_a_write_that_the_schema_hides_waits_for_the_replay(self):
         query, key, zeros = (torch.full((1, 1, 1, 2), x, device="npu") for x in (1.0, 1.0, 0.0))
@@ -176,6 +200,11 @@ class Surroundings(unittest.TestCase):
         self.assertIs(torch.get_device_module("npu"), torch.npu)
         self.assertIs(torch.get_device_module("cpu"), torch.cpu)
         self.assertIs(importlib.import_module("torch_npu.npu.utils").synchronize, torch.npu.synchronize)
+
+    def test_every_move_to_the_npu_leaves_the_original_on_the_host(self):
+        x, host = torch.ones(2, device="npu"), torch.ones(2)
+        for y in (host.type_as(x), torch.asarray(host, device="npu"), torch.as_tensor(host, device="npu")):
+            self.assertEqual((y.add_(1).device, host.device, host.tolist()), (x.device, torch.device("cpu"), [1, 1]))
 
     def test_pinned_memory_and_statistics(self):
         x = torch.ones(2, pin_memory=True).pin_memory().to("npu", non_blocking=True)

@@ -18,6 +18,7 @@ NAMES = ["npu"]  # of the device; `transfer_to_npu` adds "cuda"
 # On the CPU, "npu" becomes "cpu:0", which a script can pass around and we can still tell from the host.
 _CPU_AS_NPU = torch.device("cpu", 0)
 _DEVICE_PLACES: dict[Any, int] = {Tensor.to: 1, torch.device: 0, torch._C._nn._parse_to: 0}  # among the arguments
+_MOVES = Tensor.to, torch.as_tensor, torch.asarray  # these copy only if they must
 _RESTORE_PRIORITY = 15  # any number that PyTorch's own devices do not have
 _tensor: Any = Tensor
 _GET_DEVICE, _GET_IS_CUDA = _tensor.device.__get__, _tensor.is_cuda.__get__
@@ -93,6 +94,8 @@ def _with_separate_memory(func: Callable[..., Any], args: tuple[Any, ...], kwarg
     if func is Tensor.cpu:
         result = func(*args, **kwargs)
         return result.clone() if result is args[0] and memory.on_npu(result) else result
+    if func is Tensor.type_as and len(args) == 2 and memory.on_npu(args[1]):
+        func = Tensor.to
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
     device = _destination(func, args, kwargs)
@@ -110,7 +113,7 @@ def _with_separate_memory(func: Callable[..., Any], args: tuple[Any, ...], kwarg
     result = func(*args, **kwargs)
     if not isinstance(result, Tensor) or result.layout != torch.strided:
         return result
-    if memory.on_npu(result) != to_npu and func in (Tensor.to, torch.as_tensor) and _may_share(result, args):
+    if memory.on_npu(result) != to_npu and func in _MOVES and _may_share(result, args):
         result = result.clone()
     if to_npu:
         memory.mark(result.untyped_storage())

@@ -11,11 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_paged_ops._adapters._table import TABLE, Entry
-from npu_paged_ops._standin import memory
+from npu_paged_ops._standin import memory, reads
 
 PYTHON_OPERATORS: set[str] = set()  # the script's own custom operators, whose kernels are Python functions
 _aten = torch.ops.aten
-READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.cpu, Tensor.__repr__}  # no operator shows these
 # The operators whose host lengths torch_npu lets `NPUGraph.update` change.
 _UPDATED = {
     "npu_fused_infer_attention_score", "npu_fused_infer_attention_score.out", "npu_fused_infer_attention_score_v2",
@@ -66,9 +65,8 @@ class Recording(TorchDispatchMode):
         self._before_updated = before_updated
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._addresses_taken = 0
-        self._inside: list[
-            tuple[Call, list[str]]
-        ] = []  # custom operators under way, and the kernels that each launched
+        self._reads = reads.Guard()
+        self._inside: list[tuple[Call, list[str]]] = []  # custom operators under way, and what each has launched
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -81,8 +79,7 @@ class Recording(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.name() in PYTHON_OPERATORS:
             return self._look_inside(func, args, kwargs)
-        if _is_read_by_the_host(func, args, kwargs) and memory.on_npu(*args):
-            raise _cannot_replay(func)
+        self._reads.before_operator(func, args, kwargs)
 
         call, entry = Call(func, args, kwargs, None), _entry(func)
         if entry is not None and entry.written:  # not run, which spares a copy of each cache
@@ -90,6 +87,7 @@ class Recording(TorchDispatchMode):
         else:
             self._keep(call)
             result = func(*args, **kwargs)
+        self._reads.after_operator([*args, *kwargs.values()], call.written(), result)
         if self._before_updated is not None and entry is not None and entry.overload in _UPDATED:
             self._before_updated()
             self.groups += [TaskGroup(), TaskGroup()]
@@ -136,13 +134,10 @@ class Recording(TorchDispatchMode):
 
     def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """For each function of PyTorch's that the script calls, once its device is translated."""
-        to_host = func is Tensor.to and any(
-            isinstance(x, (str, torch.device)) and str(x) == "cpu" for x in (*args, *kwargs.values())
-        )
-        if func is Tensor.data_ptr:
+        if func is Tensor.data_ptr or (func is Tensor.__dlpack__ and self._inside):
             self._addresses_taken += 1
-        elif (func in READS or to_host) and memory.on_npu(args[0]):
-            raise _cannot_replay(func)
+        else:
+            self._reads.before_function(func, args, kwargs)
 
     def finish(self) -> None:
         self.__exit__(None, None, None)
@@ -157,21 +152,6 @@ def _held(call: Call) -> Call:
     """With tensors of its own, whose shapes the script cannot change in place."""
     written = frozenset(map(id, memory.storages([call.result, call.written()])))
     return tree_map_only(Tensor, Tensor.detach, call)._replace(storages=written)
-
-
-def _is_read_by_the_host(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the result is a number, or has a shape, that depends on a tensor's values."""
-    if func is _aten.index.Tensor:
-        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
-    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    return not tags.isdisjoint(func.tags) and kwargs.get("output_size") is None
-
-
-def _cannot_replay(func: Any) -> RuntimeError:
-    name = "item" if func is _aten._local_scalar_dense.default else func.__name__
-    return RuntimeError(
-        f"{name} reads an NPU tensor on the host, which a graph cannot replay: call it outside the capture"
-    )
 
 
 def _cannot_launch(name: str, where: str) -> RuntimeError:

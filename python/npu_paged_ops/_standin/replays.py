@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from npu_paged_ops._standin import memory
-from npu_paged_ops._standin.recording import READS, Call, TaskGroup, state
+from npu_paged_ops._standin import memory, reads
+from npu_paged_ops._standin.recording import Call, TaskGroup, state
 
 _PATIENCE = 60  # seconds that another thread gets for an update
 progress = threading.Condition()  # held while steps run or change
@@ -132,6 +132,6 @@ def in_stream_order(func: Any, args: Any) -> contextlib.AbstractContextManager[A
     """For a call made while a replay waits. It must not see what that replay has yet to write."""
     if _thread.replays or state.recording is not None:
         return contextlib.nullcontext()
-    if func in READS:
+    if func in reads.METHODS:
         _before_using(args)
     return _AfterReplays()
