@@ -13,8 +13,8 @@ from tests import oracle
 from tests.atb.common import assert_rows, paged_call
 from tests.atb.test_unpaged import expected_of, flash_call, ring_call
 from tests.backend import Mirror, never, only
-from tests.cases import ints
-from tests.npu.common import Case
+from tests.cases import ints, nans
+from tests.npu.common import Case, laid_out
 from tests.npu.test_fused import CAUSAL, MLA, RULES
 from tests.npu.test_overloads import ENTRIES, FUSED
 
@@ -39,14 +39,13 @@ class Work(TorchDispatchMode):
         return [name for name, _ in self.calls]
 
     def ours(self):
-        (call,) = [call for name, call in self.calls if name.startswith("npu_paged_ops::")]
+        (call,) = [call for name, call in self.calls if name.startswith("npu_paged_ops::") and "load" not in name]
         return call
 
     def masks(self):
         call = AttentionProblem._field_defaults | self.ours()  # a short overload leaves out the rarer options
-        return {name for name in ("window", "key_ranges", "bias") if call[name] is not None} | (
-            {"causal"} if call["causal"] else set()
-        )
+        given = {name for name in ("window", "key_ranges", "tree_mask", "bias") if call[name] is not None}
+        return given | ({"causal"} if call["causal"] else set())
 
 
 def work_of(overload, arguments):
@@ -118,6 +117,48 @@ def test_a_full_mask_becomes_the_option_that_says_the_same(backend, sees, masks)
     case = Case(LENGTHS, LENGTHS)
     work = through(backend, FUSED, case.arguments | {"atten_mask": ~sees(PLACES[:, None], PLACES)})
     oracle.assert_attention(work.result[0].cpu(), case.expected(lambda b, i, j, n, m: sees(i, j)))
+    assert work.masks() == masks
+
+
+@pytest.mark.parametrize("layout", ["BSND", "TND"])
+def test_a_decodes_mask_becomes_a_window_and_freed_pages_are_not_read(backend, layout):
+    keys = [40, 2, 17]
+    case, ends = Case([1] * 3, keys, layout, cache=3), torch.tensor(keys)[:, None, None]
+    for name in ("key", "value"):
+        case.arguments[name][case.arguments["block_table"][0, :2]] = math.nan
+    work = through(backend, FUSED, case.arguments | {"atten_mask": (ends - 4 > PLACES) | (ends <= PLACES)})
+    oracle.assert_attention(work.result[0].cpu(), case.expected(lambda b, i, j, n, m: j >= m - 4))
+    assert work.masks() == {"causal", "window"}
+
+
+def test_a_row_that_is_all_hidden_takes_no_bias(backend):
+    case, mask = Case([9], [9], "BNSD"), (PLACES[:, None] < PLACES) | (PLACES < 3)  # padded on the left
+    work = through(backend, FUSED, case.arguments | {"atten_mask": mask, "softmax_lse_flag": True})
+    oracle.assert_attention(tuple(x.cpu() for x in work.result), case.expected(lambda b, i, j, n, m: ~mask[i, j]))
+    assert work.masks() == {"key_ranges"}
+
+
+def test_nor_do_keys_padded_on_the_left(backend):
+    case, mask = Case([3, 3], [9, 20], "BSND"), (PLACES[:3, None] + 20 < PLACES) | (PLACES < 5)
+    for name, sequences in (("key", case.k), ("value", case.v)):
+        shifted = [torch.cat([nans(23 - len(x), *x.shape[1:]), x]) for x in sequences]
+        case.arguments[name] = laid_out(shifted, "BSND", padded_to=25)
+    work = through(backend, FUSED, case.arguments | {"atten_mask": mask, "kv_padding_size": ints([2], torch.int64)})
+    oracle.assert_attention(work.result[0].cpu(), case.expected(lambda b, i, j, n, m: ~mask[i, j + 23 - m]))
+    assert work.masks() == {"key_ranges"}
+
+
+@pytest.mark.parametrize(("layout", "settings"), [("TND", {}), ("BSND", {}), ("TND_NTD", MLA)])
+@pytest.mark.parametrize(("older", "masks"), [(0, {"tree_mask"}), (1, {"bias"})], ids=["a tree", "and an older key"])
+def test_a_mask_among_draft_tokens_becomes_a_tree(backend, layout, settings, older, masks):
+    queries, keys = [4, 1, 3, 2], [33, 20, 3, 17]
+    case, mask = Case(queries, keys, layout, cache=3, **settings), torch.zeros(4, 4, 40, dtype=torch.bool)
+    siblings = torch.tensor([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 0]]) == 0
+    for plane, n, m in zip(mask, queries, keys, strict=True):
+        plane[:n, m - n : m], plane[n:] = siblings[:n, :n], True
+    mask[0, 1, 28], mask[2, 1] = older, True
+    work = through(backend, FUSED, case.arguments | {"atten_mask": mask, "softmax_lse_flag": True})
+    oracle.assert_attention(tuple(x.cpu() for x in work.result), case.expected(lambda b, i, j, n, m: ~mask[b, i, j]))
     assert work.masks() == masks
 
 

@@ -14,6 +14,7 @@ class Rule(NamedTuple):
     window: int | None = None
     key_ranges: np.ndarray | None = None  # [rows, 2]
     bias: Tensor | None = None
+    tree_mask: Tensor | None = None  # only over pages
 
     @classmethod
     def of(cls, key_ranges: np.ndarray, positions: np.ndarray, lengths: np.ndarray) -> "Rule":
@@ -29,7 +30,8 @@ class Rule(NamedTuple):
         """For a query of that many rows, of which the last may belong to no sequence."""
         ranges = self.key_ranges
         uploaded = None if ranges is None else batch.upload(np.pad(ranges, ((0, rows - len(ranges)), (0, 0))))
-        return self._asdict() | {"key_ranges": uploaded}
+        options = {"causal": self.causal, "window": self.window, "key_ranges": uploaded, "bias": self.bias}
+        return options if self.tree_mask is None else options | {"tree_mask": self.tree_mask}
 
 
 def of_packed(key_ranges: np.ndarray, batch: Batch) -> Rule:
@@ -37,9 +39,10 @@ def of_packed(key_ranges: np.ndarray, batch: Batch) -> Rule:
 
 
 def runs(shown: Tensor, hidden: Tensor | None = None) -> np.ndarray | None:
-    """[rows, 2], if each row of the bool [rows, keys] shows one run of keys, and has all others `hidden`. It syncs."""
+    """[rows, 2], if each row of bool [rows, keys] shows at most one run of keys, with all others `hidden`. It syncs."""
     keys, counts = shown.shape[1], shown.sum(1)
     lo, hi = shown.view(torch.uint8).argmax(1), keys - shown.flip(1).view(torch.uint8).argmax(1)  # of the first 1
     judged = counts if hidden is None else keys - hidden.sum(1)
     found = torch.stack([lo, hi, counts, judged], 1).cpu().numpy()
+    found[found[:, 2] == 0, :2] = 0
     return found[:, :2] if (found[:, 2:] == found[:, 1:2] - found[:, :1]).all() else None

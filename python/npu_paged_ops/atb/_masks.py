@@ -43,7 +43,8 @@ def added(mask: Tensor, batch: Batch, rows: np.ndarray | None = None) -> Rule:
         mask = mask[:, : batch.longest]
         if (ranges := _rules.runs(mask == 0, mask <= _HIDING)) is not None:
             ranges, lengths = ranges if rows is None else ranges[rows], np.repeat(batch.key_lens, batch.query_lens)
-            if ((ranges[:, 0] < lengths) | (lengths == 0)).all():  # -10000 on all of a query's keys hides none
+            sees = ranges[:, 0] < np.minimum(ranges[:, 1], lengths)
+            if (sees | (lengths == 0)).all():  # -10000 on all of a query's keys hides none
                 return _rules.of_packed(ranges, batch)
     return Rule(bias=_layouts.dense(mask if rows is None else mask.index_select(0, batch.upload(rows)))[:, None])
 

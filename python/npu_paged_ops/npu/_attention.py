@@ -136,7 +136,7 @@ class Attention:
             masks = masks.for_one_query()
         elif first_keys is not None and masks.sparse_mode == 0:  # the vendor then applies no band
             masks = Masks(masks.atten_mask, pse_shift=masks.pse_shift)
-        rows = Rows(queries[0], self.batch, self._stride, first_keys)
+        rows = Rows(queries[0], self.batch, self._stride, first_keys, paged=self._paged)
         rule = masks.rule(rows)
 
         out = _axes.as_bsnd("out", out, self.layout.out, "num_heads", self.num_heads)
@@ -153,7 +153,7 @@ class Attention:
     def _shows_each_a_key(self, rule: Rule, rows: int) -> bool:
         batch, bounded = self.batch, rule.causal or rule.window is not None
         fewest = batch.query_lens if bounded else batch.query_lens > 0
-        plain = rule.bias is None and rule.key_ranges is None
+        plain = all(x is None for x in (rule.bias, rule.key_ranges, rule.tree_mask))
         return plain and batch.tokens == rows and bool((batch.key_lens >= fewest).all())
 
     def _first_keys(self) -> np.ndarray | None:
@@ -170,7 +170,7 @@ class Attention:
         return first_keys
 
     def _is_mla(self, rule: Rule) -> bool:
-        plain = all(x is None for x in (rule.bias, rule.window, rule.key_ranges, self.learnable_sink))
+        plain = all(x is None for x in (rule.bias, rule.window, rule.key_ranges, rule.tree_mask, self.learnable_sink))
         key, value = self._keys[0], self._value
         shared = (key.data_ptr(), key.shape, key.stride()) == (value.data_ptr(), value.shape, value.stride())
         return self.key_rope is not None and self._paged and self._kv_heads == 1 and shared and plain

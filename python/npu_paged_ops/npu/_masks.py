@@ -21,9 +21,11 @@ _FULL, _MASK_ONLY, _TOP_LEFT, _BOTTOM_RIGHT, _BAND = range(5)
 class Rows:
     """For each row of the flattened query, its sequence and its index there. `stride` is S, or None if packed."""
 
-    def __init__(self, query: Tensor, batch: Batch, stride: int | None, first_keys: np.ndarray | None) -> None:
+    def __init__(
+        self, query: Tensor, batch: Batch, stride: int | None, first_keys: np.ndarray | None, *, paged: bool
+    ) -> None:
         self.query, self.batch = query, batch
-        self._stride, self._first_keys = stride, first_keys
+        self._stride, self._first_keys, self._paged = stride, first_keys, paged
 
     def places(self) -> tuple[np.ndarray, np.ndarray]:
         if self._stride is not None:
@@ -69,9 +71,23 @@ class Rows:
         return Rule.of(key_ranges, np.where(live, indices + keys - queries, -1), keys * live)
 
     def runs(self, hidden: Tensor) -> np.ndarray | None:
-        """The key ranges of a prefill's mask, if it says no more than those. That syncs."""
-        worth_it = hidden.shape[1] == 1 and self._first_keys is None and self.batch.query_lens.max() > 1
-        return _rules.runs(~hidden[:, 0]) if worth_it else None
+        """The key ranges of a mask, if it says no more than those. That syncs."""
+        ranges = _rules.runs(~hidden[:, 0]) if hidden.shape[1] == 1 else None
+        if ranges is None or self._first_keys is None:
+            return ranges
+        return ranges - self._first_keys[self.places()[0], None]
+
+    def tree(self, hidden: Tensor) -> Tensor | None:
+        """The `tree_mask` of draft tokens, if the mask hides no key older than they are. That syncs."""
+        batch, (sequences, indices) = self.batch, self.places()
+        roots, size = batch.key_lens - batch.query_lens, int(batch.query_lens.max())
+        if not (self._paged and hidden.shape[1] == 1 and 1 < size <= _checks.MAX_TREE_SIZE and roots.min() >= 0):
+            return None
+        roots = batch.upload(roots[sequences] * (indices < batch.query_lens[sequences]), np.int64)[:, None]
+        keys = torch.arange(hidden.shape[2], device=hidden.device)
+        if (hidden[:, 0] & (keys < roots)).any():
+            return None
+        return ~hidden[:, 0].gather(1, (roots + keys[:size]).clamp(max=len(keys) - 1))
 
     def among(self, keys: int, rule: Rule) -> Rule:
         """The same rule, where each sequence owns all `keys` rows of its padded keys."""
@@ -148,9 +164,10 @@ class Masks(NamedTuple):
             return Rule(key_ranges=rows.band(before, after, top_left=False)), None
         hidden = rows.read("atten_mask", self.atten_mask) != 0
         band = rows.band(before, after, top_left=True) if mode == _FULL and min(before, after) < _LONGEST else None
-        if (runs := rows.runs(hidden)) is None:
-            return Rule(key_ranges=band), hidden
-        return rows.showing(runs if band is None else _common(runs, band)), None
+        if (runs := rows.runs(hidden)) is not None:
+            return rows.showing(runs if band is None else _common(runs, band)), None
+        tree = rows.tree(hidden)
+        return Rule(key_ranges=band, tree_mask=tree), hidden if tree is None else None
 
 
 def _is_compressed(mask: Tensor) -> bool:
