@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 _LEAST_GRAPH_US = 1000  # a shorter graph goes round its inputs again, so that its own launch does not count
-_QUEUED_CALLS, _SLEEP_CYCLES = 24, 30_000_000  # the host has over 600 us for each
+_QUEUED_CALLS, _SLEEP_CYCLES = 24, 100_000_000  # the host has over 2 ms for each
 
 
 def device_time(call: Callable[[Any], Any], copies: Sequence[Any], least_us: float = 0) -> float:
@@ -50,7 +50,10 @@ def _replay(graph: torch.cuda.CUDAGraph, times: int) -> float:
 
 
 def queued_time(call: Callable[[Any], Any], copies: Sequence[Any]) -> float:
-    """`device_time` for a call that no graph can hold. The calls queue up while the GPU sleeps, and then run."""
+    """`device_time` for a call that no graph can hold. The calls queue up while the GPU sleeps, and then run.
+
+    A round in which it woke before the last was queued has timed the host, and does not count.
+    """
     inputs, times = [*itertools.islice(itertools.cycle(copies), _QUEUED_CALLS)], []
     for _ in range(11):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -59,8 +62,10 @@ def queued_time(call: Callable[[Any], Any], copies: Sequence[Any]) -> float:
         for x in inputs:
             call(x)
         end.record()
+        woke_early = start.query()
         torch.cuda.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(inputs))
+        if not woke_early:
+            times.append(start.elapsed_time(end) * 1e3 / len(inputs))
     return statistics.median(times)
 
 
