@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks import chart, problems
+from benchmarks import chart, peers, problems, sparse
 from benchmarks.rows import ROWS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -29,6 +29,7 @@ _FURTHER = {
     "Float8": "e", "Unpaged": "uv", "Head sizes": "h", "Small pages": "s", "Trees, prefixes": "ct",
     "Mixed batches": "l",
 }  # fmt: skip
+_SPARSE = {"Float8 MLA": "q", "Sparse MLA": "k", "Indexer": "i"}
 
 Record = dict[str, Any]  # one line of a results file: a row at one page size
 Columns = dict[str, Callable[[Record], str]]
@@ -99,6 +100,14 @@ def _groups(records: list[Record]) -> dict[str, list[Record]]:
     return {heading: [r for r in timed if r["row"][0] in letters] for heading, letters in (_CORE | _FURTHER).items()}
 
 
+def _sparse_groups(records: list[Record]) -> dict[str, list[Record]]:
+    for r in records:
+        r["logits_us"] = r["us"].pop(sparse.LOGITS_ALONE, None)
+        r["work"] = sparse.Work(*(r[field] for field in sparse.Work._fields)).describe()
+    records.sort(key=lambda r: r["row"])
+    return {heading: [r for r in records if r["row"][0] == letter] for heading, letter in _SPARSE.items()}
+
+
 def _chart(title: str, groups: dict[str, list[Record]], headings: Iterable[str]) -> str:
     return chart.draw(
         title,
@@ -120,28 +129,37 @@ def _headline(groups: dict[str, list[Record]]) -> str:
 def _setup(records: list[Record]) -> str:
     plain = [r for r in records if "-" not in r["row"]]
     absent: dict[str, list[str]] = {}
-    for of_a_kind in _by(lambda r: r["kind"], plain).values():
-        timed = {name: {peer for r in row for peer in _peers(r["us"])} for name, row in _rows(of_a_kind).items()}
-        for name, peers in timed.items():
-            for peer in sorted(set().union(*timed.values()) - peers):
-                absent.setdefault(peer, []).append(name)
+    for name, row in sorted(_rows(plain).items()):
+        tried = _peers(dict.fromkeys(peers.of(ROWS[name]), 0))
+        for peer in sorted(tried.keys() - {peer for r in row for peer in _peers(r["us"])}):
+            absent.setdefault(peer, []).append(name)
     rates = "{read_gb_s} GB/s read, {copy_gb_s} GB/s copied, {matmul_tflop_s} TFLOP/s".format(**plain[0]["ceilings"])
     lines = [
         ["Machine", f"{_machine(plain[0])}, FlashInfer {plain[0]['versions']['flashinfer-python']}"],
         ["Rates behind the ceiling", rates],
-        *([f"Rows without {peer}", ", ".join(names)] for peer, names in absent.items()),
+        *([f"Rows that {peer} could not run", ", ".join(names)] for peer, names in absent.items()),
     ]
     return _markdown(["This run", ""], lines)
 
 
-def _against_peers(records: list[Record], flops: bool = False) -> str:
+_BESIDE_THE_BEST: Columns = {
+    "Ours, us": lambda r: f"{_ours(r):.1f}",
+    "Best peer, us": lambda r: f"{_best(r)[1]:.1f}",
+    "Which": lambda r: _best(r)[0].removeprefix("FlashInfer "),
+    "Ratio": lambda r: f"**{_ratio(r):.2f}**",
+}
+
+
+def _sparse(records: list[Record]) -> str:
     columns: Columns = {
-        "Ours, us": lambda r: f"{_ours(r):.1f}",
-        "Best peer, us": lambda r: f"{_best(r)[1]:.1f}",
-        "Which": lambda r: _best(r)[0].removeprefix("FlashInfer "),
-        "Ratio": lambda r: f"**{_ratio(r):.2f}**",
-        "Of the ceiling": lambda r: f"{r['least_us'] / _ours(r):.0%}",
+        "Ours over logits alone": lambda r: f"{_ours(r) / r['logits_us']:.2f}" if r["logits_us"] else "",
+        "Scratch, MB": lambda r: f"{r['scratch_bytes'] / 1e6:.1f}",
     }
+    return _table(records, _BESIDE_THE_BEST | columns)
+
+
+def _against_peers(records: list[Record], flops: bool = False) -> str:
+    columns: Columns = _BESIDE_THE_BEST | {"Of the ceiling": lambda r: f"{r['least_us'] / _ours(r):.0%}"}
     if flops:
         columns["TFLOP/s"] = lambda r: f"{problems.build(ROWS[r['row']], r['page'], 'cpu').flops / _ours(r) / 1e6:.0f}"
     return _table(records, columns)
@@ -154,18 +172,6 @@ def _against_plain(records: list[Record]) -> str:
         "Times as long": lambda r: f"{_ours(r) / _ours(r['plain']):.2f}",
     }
     return _table(records, columns)
-
-
-def _tritons(records: list[Record], plain: list[Record]) -> str:
-    """The rows of `records` on each of their releases, as a multiple of their time in `plain`."""
-    times = {(r["versions"]["triton"], r["row"], r["page"]): _ours(r) for r in records}
-
-    def column(release: str) -> Callable[[Record], str]:
-        return lambda r: f"{times[release, r['row'], r['page']] / _ours(r):.2f}"
-
-    columns: Columns = {f"Triton {plain[0]['versions']['triton']}, us": lambda r: f"{_ours(r):.1f}"}
-    columns |= {release: column(release) for release, _, _ in times}
-    return _table((r for r in plain if r["row"] in _rows(records)), columns)
 
 
 def _portable(records: list[Record]) -> str:
@@ -201,16 +207,8 @@ def _host(records: list[Record]) -> str:
     return _markdown(["Row", *names], lines)
 
 
-def _changing_batches(records: list[Record]) -> str:
-    headings = {
-        "warm_us": "Warm, us",
-        "first_us": "At a new size, us",
-        "float_scales_us": "Float scales, us",
-        "tensor_scales_us": "Tensor scales, us",
-        "longest_pause_ms": "Longest collection, ms",
-    }
-    lines = ([f"`{r['operator']}`", *(str(r.get(key, "")) for key in headings)] for r in records)
-    return _markdown(["Operator", *headings.values()], lines)
+def _cold_start(records: list[Record]) -> str:
+    return _markdown(["Code", "Seconds", "GPU"], ([r["code"], str(r["seconds"]), r["device"]] for r in records))
 
 
 def _adapters(records: list[Record]) -> str:
@@ -240,24 +238,24 @@ def _engine(records: list[Record]) -> str:
 
 def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
     """What each page, and the chart, should hold."""
-    peers = _read(results / "h100-peers.jsonl")
-    groups = _groups(peers)
+    dense = _read(results / "h100-peers.jsonl")
+    groups = _groups(dense) | _sparse_groups(_read(results / "h100-sparse.jsonl"))
     parts = {
         "headline": _headline(groups),
-        "setup": _setup(peers),
+        "setup": _setup(dense),
         "decode": _against_peers(groups["Decode"]),
         "prefill": _against_peers(groups["Prefill"], flops=True),
         "prefill_options": _against_peers(groups["Prefill options"], flops=True),
         "mla": _against_peers(groups["MLA"] + groups["MLA heads"], flops=True),
         "further": _against_peers([r for heading in _FURTHER for r in groups[heading]]),
+        "sparse": _sparse(groups["Float8 MLA"] + groups["Sparse MLA"] + groups["Indexer"]),
         "cache": _against_peers(groups["Cache and RoPE"]),
-        "options": _against_plain(_variants(peers, "-(?!portable|apart).+")),
-        "portable": _portable(_variants(peers, "-portable")),
+        "options": _against_plain(_variants(dense, "-(?!portable|apart).+")),
+        "portable": _portable(_variants(dense, "-portable")),
         "scale": _scale(_read(results / "h100-scale.jsonl")),
-        "adapters": _adapters(peers),
-        "triton": _tritons(_read(results / "h100-tritons.jsonl"), peers),
-        "host": _host(peers),
-        "changing_batches": _changing_batches(_read(results / "h100-host.jsonl")),
+        "adapters": _adapters(dense),
+        "host": _host(dense),
+        "cold_start": _cold_start(_read(results / "h100-cold-start.jsonl")),
         "cpu": _cpu(_read(results / "cpu.jsonl")),
         "engine": _engine(_read(results / "h100-engine.jsonl")),
     }
@@ -268,7 +266,7 @@ def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
     files = {ROOT / page: _PART.sub(fill, (ROOT / page).read_text()) for page in _PAGES}
     if parts:
         raise ValueError(f"no page has markers for {list(parts)}")
-    title = f"Our speed over the fastest peer's, on an {peers[0]['device']}"
+    title = f"Our speed over the fastest peer's, on an {dense[0]['device']}"
     files[ROOT / "docs/speed.svg"] = _chart(title, groups, (heading for heading in _CORE if heading != "MLA heads"))
     files[ROOT / "docs/speed-further.svg"] = _chart(title, groups, _FURTHER)
     return files

@@ -21,7 +21,7 @@ from benchmarks.run import describe_machine
 
 _F8, _PAGE, _LATENT = torch.float8_e4m3fn, 64, 512
 _ROUNDED_TOLERANCE = 0.06  # for a peer that rounds Q and P to float8
-_LOGITS_ALONE = "DeepGEMM's logits alone"  # which is less than the row's work, so no peer
+LOGITS_ALONE = "DeepGEMM's logits alone"  # which is less than the row's work, so no peer
 
 
 class Work(NamedTuple):
@@ -31,6 +31,11 @@ class Work(NamedTuple):
     heads: int
     token_bytes: int  # 132 is the indexer's format, 576 and 656 are float8 MLA's, and any other is bfloat16
     top_k: int = 0  # 0: dense
+
+    def describe(self) -> str:
+        new = f", {self.queries} new" if self.queries > 1 else ""
+        top = f", top {self.top_k}" if self.top_k else ""
+        return f"{self.batch} x {self.length}{new}{top}, {self.heads} heads, tokens of {self.token_bytes} bytes"
 
 
 ROWS = {
@@ -291,7 +296,7 @@ def deep_gemm_and_topk(p: Indexer) -> Call:
 def _peers(work: Work) -> dict[str, Callable[[Any], Call]]:
     """Those that read the same type of cache."""
     if work.token_bytes == 132:
-        return {"DeepGEMM, then torch.topk": deep_gemm_and_topk, _LOGITS_ALONE: deep_gemm_logits}
+        return {"DeepGEMM, then torch.topk": deep_gemm_and_topk, LOGITS_ALONE: deep_gemm_logits}
     if work.token_bytes == 576:
         return {"FlashMLA": flash_mla_dense}
     if work.token_bytes == 656:
@@ -339,11 +344,11 @@ def main() -> None:
             record = _time_row(name, ROWS[name])
             times = record["us"]
             line = f"{name:5}{times['ours']:12.1f}{record['scratch_bytes'] / 1e6:13.1f}"
-            if peer := min(times.keys() - {"ours", _LOGITS_ALONE}, key=times.__getitem__, default=None):
+            if peer := min(times.keys() - {"ours", LOGITS_ALONE}, key=times.__getitem__, default=None):
                 ratios.append(times[peer] / times["ours"])
                 line += f"{times[peer]:12.1f}{ratios[-1]:8.3f}  {peer}"
-            if _LOGITS_ALONE in times:
-                line += f"  ({times['ours'] / times[_LOGITS_ALONE]:.2f} times {_LOGITS_ALONE})"
+            if LOGITS_ALONE in times:
+                line += f"  ({times['ours'] / times[LOGITS_ALONE]:.2f} times {LOGITS_ALONE})"
             absent = itertools.starmap("      not timed: {}: {}".format, record["absent"].items())
             print(line, *absent, sep="\n", flush=True)
             print(json.dumps(record | setup), file=raw, flush=True)
