@@ -1,5 +1,6 @@
 """The operators around a paged KV cache, with one meaning on every device."""
 
+from npu_paged_ops import backends
 from npu_paged_ops import distributed as distributed
 from npu_paged_ops.backends import use_backend
 from npu_paged_ops.ops.attention import paged_decode, paged_prefill
@@ -10,6 +11,8 @@ from npu_paged_ops.ops.mla import mla_decode
 from npu_paged_ops.ops.rope import rope, rope_and_store
 from npu_paged_ops.ops.sparse_mla import sparse_mla
 from npu_paged_ops.ops.varlen import varlen_attention
+
+backends.serve_operators()
 
 __version__ = "0.1.0"
 

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 from collections.abc import Callable, Iterator
 
-from npu_paged_ops.ops import attention, cache, indexer, merge, mla, rope, sparse_mla, varlen  # noqa: F401
 from npu_paged_ops.ops._backend import Backend, choice
 from npu_paged_ops.ops._operator import OPERATORS
 
@@ -16,8 +15,11 @@ def _loader(package: str) -> Callable[[], Backend]:
 BY_DISPATCH_KEY = {"CPU": _loader("reference"), "CUDA": _loader("cuda"), "PrivateUse1": _loader("ascend")}
 _BY_NAME = {"reference": BY_DISPATCH_KEY["CPU"], "triton": BY_DISPATCH_KEY["CUDA"]}
 
-for _operator in OPERATORS:
-    _operator.serve(BY_DISPATCH_KEY)
+
+def serve_operators() -> None:
+    """Once, after the package has imported every operator."""
+    for operator in OPERATORS:
+        operator.serve(BY_DISPATCH_KEY)
 
 
 @contextlib.contextmanager
