@@ -1,8 +1,9 @@
 """The table of adapters. test_registration.py compares its exports with those of the real torch_npu."""
 
 import pytest
+import torch
 
-from npu_paged_ops import atb
+from npu_paged_ops import atb, npu
 from npu_paged_ops._adapters._table import TABLE
 from tests.atb.common import assert_succeeded, python
 
@@ -55,6 +56,13 @@ def test_attention_declares_all_its_lengths_as_the_hosts(entry):
     """A length left out would let `override()` take a call that a graph updates."""
     lengths = {name for name in entry.parameters if "len" in name and entry.name != "npu_paged_cache_load"}
     assert set(entry.host_lengths) == lengths
+
+
+@pytest.mark.parametrize("entry", npu._ADAPTERS, ids=lambda entry: entry.overload)
+def test_every_list_of_lengths_is_declared_as_the_hosts(entry):
+    """The `npu` operators keep tensors of lengths on the device. A shared prefix is refused, whatever its length."""
+    lists = {x.name for x in torch._C.parse_schema(entry.schema).arguments if "List[int]" in str(x.type)}
+    assert set(entry.host_lengths) == {name for name in lists if "len" in name} - {"actual_shared_prefix_len"}
 
 
 def test_another_namespace_needs_only_its_entries():
