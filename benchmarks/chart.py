@@ -46,7 +46,7 @@ def draw(title: str, note: str, groups: dict[str, dict[str, list[float]]]) -> st
                 )
             parts.append(_text(x + step / 2, _BOTTOM + 18, name, "small"))
             if round(min(ratios), 2) < 1:  # a small loss is too thin a bar to see
-                parts.append(_text(x + step / 2, y(min(ratios)) + 13, f"{min(ratios):.2f}", "small"))
+                parts.append(_text(x + step / 2, y(min(ratios)) + 13, f"{min(ratios):.2f}"[1:], "small"))
             x += step
         x += step
     head = (
