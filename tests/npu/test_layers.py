@@ -113,3 +113,20 @@ def test_top_k_then_top_p(backend, p, k, kept):
     result = backend.call(npu.npu_top_k_top_p, logits, p and torch.tensor(p), k and ints(k))
     expected = [[x if token in own else -math.inf for token, x in enumerate(logits[0].tolist())] for own in kept]
     assert result.tolist() == expected
+
+
+X, WHOLE = torch.ones(1, 8), torch.ones(1, 8, dtype=torch.int32)
+FAULTS = [
+    (TypeError, "^gamma", npu.npu_rms_norm, (X, WHOLE[0])),
+    (TypeError, "^r2", npu.npu_rotary_mul, (X, X, WHOLE)),
+    (TypeError, "^logits", npu.npu_top_k_top_p, (WHOLE, None, ints([1]))),
+    (TypeError, "^p ", npu.npu_top_k_top_p, (X, ints([5]), torch.tensor([1]))),
+    (ValueError, "^cos_sin_cache must have at most head_size", npu.npu_mrope, (ints([0]), X, X, X, 4)),
+    (ValueError, "^positions .* mrope_section", npu.npu_mrope, (ints([[0]] * 3), X, X, X, 8)),
+]
+
+
+@pytest.mark.parametrize(("error", "words", "operator", "arguments"), FAULTS, ids=[fault[1] for fault in FAULTS])
+def test_a_fault_is_named_as_the_schema_names_it(backend, error, words, operator, arguments):
+    with pytest.raises(error, match=words):
+        backend.call(operator, *arguments)

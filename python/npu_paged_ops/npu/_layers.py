@@ -18,6 +18,7 @@ def normalized(name: str, x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Ten
     """In float32, over the axes that `gamma` has. The second result is 1 / RMS."""
     _checks.same_device({name: x, "gamma": gamma})
     _checks.dtype(name, x, _checks.DATA_DTYPES)
+    _checks.dtype("gamma", gamma, _checks.DATA_DTYPES)
     _checks.shape("gamma", gamma, x.shape[-max(gamma.dim(), 1) :], f"the last axes of {name}")
     x = x.float().contiguous()
     reciprocal = torch.rsqrt(x.square().mean(list(range(-gamma.dim(), 0)), keepdim=True) + epsilon)
@@ -79,6 +80,7 @@ def _permuted(x: Tensor, name: str, order: list[int] | None, *options: list[int]
 @_plain("npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor")
 def top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
     """Sets to -inf what is below a row's k-th largest, and then its least likely tokens, up to a mass of 1 - p."""
+    _checks.dtype("logits", logits, _checks.DATA_DTYPES)
     _checks.rank("logits", logits, "B, vocabulary")
     for name, x in (("p", p), ("k", k)):
         if x is not None:
@@ -90,6 +92,7 @@ def top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
         kth = rising.gather(1, (logits.shape[1] - k.long()[:, None]).clamp(0, logits.shape[1] - 1))
         rising = rising.masked_fill(rising < kth, -math.inf)
     if p is not None:
+        _checks.dtype("p", p, _checks.DATA_DTYPES)
         tail = rising.float().softmax(1).cumsum(1) <= 1 - p.float()[:, None]
         rising[:, :-1].masked_fill_(tail[:, :-1], -math.inf)
     return logits.new_empty(logits.shape).scatter_(1, tokens, rising)

@@ -23,6 +23,7 @@ def turned(name: str, x: Tensor, tables: dict[str, Tensor], rotary_mode: str = "
     if x.dim() == 0 or x.shape[-1] % 2 != 0:
         raise ValueError(f"{name} must have a last axis of even size, got shape {list(x.shape)}")
     for table_name, table in tables.items():
+        _checks.dtype(table_name, table, _checks.DATA_DTYPES)
         sizes = zip(reversed(table.shape), reversed(x.shape), strict=False)
         if table.dim() > x.dim() or table.shape[-1:] != x.shape[-1:] or any(a != b and a != 1 for a, b in sizes):
             raise ValueError(f"{table_name} must broadcast to {name}, {list(x.shape)}, got {list(table.shape)}")
@@ -89,7 +90,11 @@ def mrope(
         if x.dim() != 2 or len(x) != len(query) or head_size < 1 or x.shape[1] % head_size != 0:
             raise ValueError(f"{name} must have shape [T, heads * head_size], got {list(x.shape)} and {head_size}")
     cos, sin = _layouts.cos_and_sin(cos_sin_cache)
+    if (width := cos_sin_cache.shape[1]) > head_size:
+        raise ValueError(f"cos_sin_cache must have at most head_size columns, {head_size}, got {width}")
     axes = _axes(positions, cos.shape[1], mrope_section, interleaved) if mrope_section and any(mrope_section) else None
+    if axes is None and positions.dim() != 1:
+        raise ValueError(f"positions must have shape [T], or come with mrope_section, got {list(positions.shape)}")
     heads = (_layouts.dense(x).unflatten(1, (x.shape[1] // head_size, head_size)) for x in (query, key))
     return tuple(rope(x, positions, cos, sin, style=style, axes=axes).flatten(1) for x in heads)
 
