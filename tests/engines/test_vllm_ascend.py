@@ -36,15 +36,15 @@ def clearest_prompt(model, length):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode", "start"),
+    ("kind", "mode", "start", "runs"),
     [
-        ("dense", "eager", "spawn"),
-        ("dense", "all-graphs", "fork"),
-        ("mla", "eager", "fork"),
-        ("mla", "decode-graphs", "fork"),
+        ("dense", "eager", "spawn", 1),
+        ("dense", "all-graphs", "fork", 2),  # the second run finds whatever the first has cached
+        ("mla", "eager", "fork", 1),
+        ("mla", "decode-graphs", "fork", 1),
     ],
 )
-def test_tokens(installed, tmp_path, kind, mode, start):
+def test_tokens(installed, tmp_path, kind, mode, start, runs):
     """With the package as pip installs it, so vLLM also loads its entry point."""
     model_type, settings, dtype = MODELS[kind]
     model = random_model(model_type, max_position_embeddings=512, **settings)
@@ -59,13 +59,15 @@ def test_tokens(installed, tmp_path, kind, mode, start):
     }  # fmt: skip
     job, answer = tmp_path / "job.json", tmp_path / "answer.json"
     job.write_text(json.dumps({"engine": engine, "prompts": prompts, "tokens": TOKENS}))
-    process = python(
-        "-m", "npu_paged_ops", "run", "--device", "cpu", Path(__file__).with_name("vllm_script.py"), job, answer,
-        path=[installed], cwd=tmp_path, timeout=900, HOME=str(tmp_path), HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1",
-        VLLM_WORKER_MULTIPROC_METHOD=start,
-    )  # fmt: skip
-    log = process.stdout + process.stderr
-    (tmp_path / "log.txt").write_text(log)
-    assert_succeeded(process)
-    assert json.loads(answer.read_text()) == list(expected)
-    assert ("(decode, FULL)" in log and "Replaying aclgraph" in log) == (mode != "eager")
+    for _ in range(runs):
+        answer.unlink(missing_ok=True)
+        process = python(
+            "-m", "npu_paged_ops", "run", "--device", "cpu", Path(__file__).with_name("vllm_script.py"),
+            job, answer, path=[installed], cwd=tmp_path, timeout=900, HOME=str(tmp_path), HF_HUB_OFFLINE="1",
+            VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD=start,
+        )  # fmt: skip
+        log = process.stdout + process.stderr
+        (tmp_path / "log.txt").write_text(log)
+        assert_succeeded(process)
+        assert json.loads(answer.read_text()) == list(expected)
+        assert ("(decode, FULL)" in log and "Replaying aclgraph" in log) == (mode != "eager")

@@ -1,5 +1,6 @@
 """All that vllm-ascend alone needs."""
 
+import os
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +22,7 @@ def install() -> None:
     modules.add("torch_npu._C._distributed_c10d", {"ProcessGroupHCCL": group})
     vars(torch.distributed)["is_hccl_available"] = lambda: False
     modules.AfterImport("vllm_ascend.utils", _do_without_its_kernels)
+    modules.AfterImport("vllm_ascend.platform", _cache_no_graphs)
     modules.AfterImport("vllm_ascend.worker.block_table", _replace_slot_kernel)
     modules.AfterImport("vllm_ascend.compilation.compiler_interface", _run_graphs_as_traced)
     modules.AfterImport("vllm_ascend.compilation.graph_fusion_pass_manager", _fuse_nothing)
@@ -41,6 +43,11 @@ def _do_without_its_kernels(utils: Any) -> None:
 def _run_graphs_as_traced(compilers: Any) -> None:
     """Its graphs need `torch.compile`, whose backends here are Huawei's compiler and passes for Huawei's kernels."""
     compilers.npugraph_ex_compile = compilers.fusion_pass_compile = lambda graph, *settings: (graph, None)
+
+
+def _cache_no_graphs(platform: Any) -> None:
+    """vLLM saves only what a compiler made, so the next run would load graphs that lack all their pieces."""
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
 
 
 def _fuse_nothing(passes: Any) -> None:
