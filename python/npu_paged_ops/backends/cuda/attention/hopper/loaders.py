@@ -19,9 +19,9 @@ from .rings import (
     PLAIN,
     WARP,
     Ring,
-    block_of,
-    blocks,
     column_runs,
+    panel_of,
+    panels,
     publish,
     rolled,
     row_width,
@@ -116,20 +116,20 @@ def _fill(
             arrived = landed.index(0)
 
     WIDTH: gl.constexpr = ring.data.shape[2]
-    CHANNELS: gl.constexpr = blocks(ring) * WIDTH + (0 if beside is None else beside[1].shape[2])
+    CHANNELS: gl.constexpr = panels(ring) * WIDTH + (0 if beside is None else beside[1].shape[2])
     mbarrier.expect(arrived, C.keys * CHANNELS * ring.data.dtype.primitive_bitwidth // 8)
     for i in range(rolled(C.keys // C.box)):
         corner: gl.tuple = (gl.sum(gl.where(gl.arange(0, 32, WARP) == i, boxes, 0), 0),)
         if t.key is None:
             corner += (((kv_tile * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32),)
         corner += (tile.kv_head,)
-        for b in gl.static_range(blocks(ring)):
+        for b in gl.static_range(panels(ring)):
             _copy_box(
                 cache,
                 corner,
                 channel + b * WIDTH,
                 arrived,
-                block_of(ring, slot, b),
+                panel_of(ring, slot, b),
                 i,
                 C.d if landed is None else C.dv,
                 C,
@@ -197,8 +197,8 @@ def _gather(
         keys = (kv_tile * C.keys + i * _GATHERED_ROWS + rows).to(gl.uint32)
         pointers = at3(cache, strides, ids, keys % C.page, tile.kv_head)[:, None] + channels
         owned = (ids <= last_block.to(gl.uint32))[:, None]
-        for j in gl.static_range(blocks(ring) * ring.data.shape[2] // WIDTH):
-            wanted = owned if SIZE % (blocks(ring) * ring.data.shape[2]) == 0 else owned & (channels < SIZE - j * WIDTH)
+        for j in gl.static_range(panels(ring) * ring.data.shape[2] // WIDTH):
+            wanted = owned if SIZE % (panels(ring) * ring.data.shape[2]) == 0 else owned & (channels < SIZE - j * WIDTH)
             gather_load(column_runs(ring, slot, j, _GATHERED_ROWS, i), pointers + j * WIDTH, wanted)
 
 
@@ -233,7 +233,7 @@ def stream_rows(
 
 @gluon.jit
 def _widen_tile(narrow: Ring, wide: Ring, item: gl.tensor, C: gl.constexpr) -> None:
-    COLUMNS: gl.constexpr = blocks(wide) * wide.data.shape[2] // 64
+    COLUMNS: gl.constexpr = panels(wide) * wide.data.shape[2] // 64
     RUN: gl.constexpr = 64 if COLUMNS <= 2 else 32  # rows; a thread holds up to 64 bytes of them
     layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1])
     source, target = wait_full(narrow, item), wait_empty(wide, item)

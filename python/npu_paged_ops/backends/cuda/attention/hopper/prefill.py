@@ -20,16 +20,16 @@ from ...common import Pointers, Strides, begin
 from ..problem import Numbers
 from . import operand, softmax
 from .loaders import stream_boxes, stream_rows, widen
-from .queries import narrow_queries, stream_queries
+from .queries import recast_queries, stream_queries
 from .results import finish_rows, join_legs, write_output, write_piece
 from .rings import (
     PLAIN,
     Ring,
-    block_of,
-    blocks,
     declare_vote,
     new_barriers,
     new_tile_ring,
+    panel_of,
+    panels,
     release,
     signal,
     slot_of,
@@ -64,20 +64,20 @@ def _pass_turn(CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _without_padding(block: gl.shared_memory_descriptor, C: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Of the last block of Q or K."""
+def _without_padding(panel: gl.shared_memory_descriptor, C: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Of the last panel of Q or K."""
     if C.d % 64 != 0 and C.d % 64 <= 32:
         WIDTH: gl.constexpr = 16 if C.d % 64 <= 16 else 32
-        block = block.slice(64 - WIDTH if C.overlapping and C.d > 64 else 0, WIDTH, dim=1)
-    return block
+        panel = panel.slice(64 - WIDTH if C.overlapping and C.d > 64 else 0, WIDTH, dim=1)
+    return panel
 
 
 @gluon.jit
 def _start_scores(rings: _Rings, q_slot: gl.tensor, k_slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
     scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
-    for b in gl.static_range(blocks(rings.k)):
-        q, k = block_of(rings.q, q_slot, b), block_of(rings.k, k_slot, b)
-        if b == blocks(rings.k) - 1:
+    for b in gl.static_range(panels(rings.k)):
+        q, k = panel_of(rings.q, q_slot, b), panel_of(rings.k, k_slot, b)
+        if b == panels(rings.k) - 1:
             q, k = _without_padding(q, C), _without_padding(k, C)
         scores = hopper.warpgroup_mma(q, k.permute([1, 0]), scores, use_acc=b > 0, is_async=True)
     return scores
@@ -93,7 +93,7 @@ def _multiply(
     q_slot += item >> 31 if C.d > 192 else 0
     p = operand.as_operand(p, rings.q.data.dtype, acc)
     k_slot = wait_full(rings.k, item, has_k)
-    if C.box == 1 and not C.narrow_stages:  # wgmma sees what cp.async wrote only after a fence
+    if C.box == 1 and not C.float8_stages:  # wgmma sees what cp.async wrote only after a fence
         wait_full(rings.v, item - 1, has_v)
         hopper.fence_async_shared()
     _await_turn(CONSUMER)
@@ -222,7 +222,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
     acc = gl.zeros([ROWS, C.value_width], gl.float32, mma_layout(C.product_width))
     p = operand.between_tiles(operand.pack(nothing, rings.q.data.dtype, acc))
     peak, _, total = softmax.no_sums(nothing, n.score_factor, C)
-    factor = gl.full_like(peak, 1.0) if C.narrowed and not C.capped and t.bias is None else n.score_factor
+    factor = gl.full_like(peak, 1.0) if C.recast and not C.capped and t.bias is None else n.score_factor
     index, item, steps_before, careful = 0, 0, 1, gl.to_tensor(False)
     if CONSUMER == C.consumers - 1:
         _pass_turn(CONSUMER, C)
@@ -231,7 +231,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         tile = hold_tile(rings.tiles, index)
         has_k, has_v = tile.steps > 0, index > 0
         q_slot = wait_full(rings.q, index * C.consumers + CONSUMER, has_k)
-        down = narrow_queries(rings.q, q_slot, C) if C.narrowed else None
+        down = recast_queries(rings.q, q_slot, C) if C.recast else None
         f = factors(t, s, n, tile, CONSUMER * ROWS, down, C)
         hopper.fence_async_shared()
 
@@ -247,7 +247,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         release(rings.v, v_slot, has_v)
         p = operand.between_tiles(operand.pack(weights, rings.q.data.dtype, acc))
         if has_v:
-            ended = softmax.end(peak, total, f.score if t.k_scale is None and not C.narrowed else factor, C)
+            ended = softmax.end(peak, total, f.score if t.k_scale is None and not C.recast else factor, C)
             finished = reread_tile(rings.tiles, index - 1)
             if C.leg_steps:
                 acc, ended = join_legs(t, n, finished, CONSUMER * ROWS, acc, ended, C)
@@ -257,7 +257,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         start, stop = clear_steps(t, n, tile, CONSUMER * ROWS, C)
         start = gl.maximum(gl.minimum(start, tile.steps), 1)
         stop, last = gl.maximum(stop, start), tile.steps
-        if C.narrow_stages and CONSUMER > 0:
+        if C.float8_stages and CONSUMER > 0:
             if (tile.row + CONSUMER * ROWS >= tile.q_len * C.group) & has_k:
                 _stand_by(rings, item + 1, item + tile.steps, CONSUMER, C)
                 start, stop, last = gl.to_tensor(1), gl.to_tensor(1), gl.to_tensor(1)
@@ -292,14 +292,14 @@ def _load(
 def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, values: gl.tensor) -> None:
     declare_vote()
     LOADERS: gl.constexpr = 32 if C.box == 1 else 1  # threads that say when their copies have landed
-    FLOAT8: gl.constexpr = C.narrow_stages > 0
+    FLOAT8: gl.constexpr = C.float8_stages > 0
     dtype: gl.constexpr = gl.float16 if FLOAT8 else t.query.dtype.element_ty
     q = new_tile_ring(dtype, C.query_stages * C.consumers, ROWS, C.d, 32, 1)
     k = new_tile_ring(dtype, C.stages, C.keys, C.d, 1 if FLOAT8 else LOADERS, C.consumers)
     v = new_tile_ring(dtype, C.stages, C.keys, C.value_width, 1 if FLOAT8 else LOADERS, C.consumers)
     if FLOAT8:
-        loaded_k = new_tile_ring(gl.float8e4nv, C.narrow_stages, C.keys, C.d, LOADERS, 1)
-        loaded_v = new_tile_ring(gl.float8e4nv, C.narrow_stages, C.keys, C.value_width, LOADERS, 1)
+        loaded_k = new_tile_ring(gl.float8e4nv, C.float8_stages, C.keys, C.d, LOADERS, 1)
+        loaded_v = new_tile_ring(gl.float8e4nv, C.float8_stages, C.keys, C.value_width, LOADERS, 1)
     tiles = new_tiles(C.consumers + (4 if FLOAT8 else 3))
     if C.box == 1:
         k_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)

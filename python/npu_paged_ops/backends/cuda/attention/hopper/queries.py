@@ -39,7 +39,7 @@ def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.cons
 
 
 @gluon.jit
-def narrow_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def recast_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Turns a consumer's bfloat16 queries into float16 in place, as float8 widens to that in a quarter of the work.
 
     A power of two first brings each row's largest value to 2^14, which loses nothing that could matter. Returns its

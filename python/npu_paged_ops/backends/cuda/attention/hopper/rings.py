@@ -15,7 +15,7 @@ PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Ring(NamedTuple):
-    data: gl.shared_memory_descriptor  # one buffer a slot, or several `blocks` of channels
+    data: gl.shared_memory_descriptor  # one buffer a slot, or several `panels` of channels
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -56,7 +56,7 @@ def new_tile_ring(
     dtype: gl.constexpr, slots: gl.constexpr, rows: gl.constexpr, channels: gl.constexpr, writers: gl.constexpr,
     readers: gl.constexpr,
 ) -> Ring:  # fmt: skip
-    """A buffer's sides are powers of two, so any other count of channels is cut into blocks."""
+    """A buffer's sides are powers of two, so any other count of channels is cut into panels."""
     WHOLE: gl.constexpr = channels & (channels - 1) == 0 and channels > row_width(dtype)
     WIDTH: gl.constexpr = channels if WHOLE else row_width(dtype)
     data = new_buffers(dtype, [slots * ((channels + WIDTH - 1) // WIDTH), rows, WIDTH])
@@ -64,14 +64,14 @@ def new_tile_ring(
 
 
 @gluon.constexpr_function
-def blocks(ring: Ring) -> int:
+def panels(ring: Ring) -> int:
     data, full, _ = ring  # it arrives without its names
     return data.shape[0] // full.shape[0]
 
 
 @gluon.jit
-def block_of(ring: Ring, slot: gl.tensor, block: gl.constexpr) -> gl.shared_memory_descriptor:
-    return ring.data.index(slot * blocks(ring) + block)
+def panel_of(ring: Ring, slot: gl.tensor, panel: gl.constexpr) -> gl.shared_memory_descriptor:
+    return ring.data.index(slot * panels(ring) + panel)
 
 
 @gluon.jit
@@ -82,8 +82,8 @@ def column_runs(
     WIDTH: gl.constexpr = row_width(ring.data.dtype)
     COLUMNS: gl.constexpr = ring.data.shape[2] // WIDTH
     RUNS: gl.constexpr = ring.data.shape[1] // ROWS
-    block = block_of(ring, slot, COLUMN // COLUMNS)
-    runs = reinterpret(block, block.dtype, [COLUMNS * RUNS, ROWS, WIDTH], swizzled(block.dtype))
+    panel = panel_of(ring, slot, COLUMN // COLUMNS)
+    runs = reinterpret(panel, panel.dtype, [COLUMNS * RUNS, ROWS, WIDTH], swizzled(panel.dtype))
     return runs.index(COLUMN % COLUMNS * RUNS + i)
 
 

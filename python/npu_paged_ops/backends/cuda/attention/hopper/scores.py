@@ -38,7 +38,7 @@ def _queries(tile: Tile, rows: gl.tensor, C: gl.constexpr) -> gl.tuple:
 def factors(
     t: Pointers, s: Strides, n: Numbers, tile: Tile, first_row: gl.constexpr, down: gl.tensor, C: gl.constexpr
 ) -> Factors:
-    """`down` is None, or what `narrow_queries` returned."""
+    """`down` is None, or what `recast_queries` returned."""
     product = n.score_factor if t.k_scale is None else gl.abs(tile.factor_bits.to(gl.float32, bitcast=True))
     if down is not None:
         product = gl.where(product * down < TINY_FACTOR, TINY_FACTOR, product * down)

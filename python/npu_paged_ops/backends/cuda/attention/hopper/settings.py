@@ -29,7 +29,7 @@ class _Shape:
     keys: int  # in a KV tile
     stages: int  # KV tiles of K, and of V, in shared memory
     query_stages: int
-    narrow_stages: int  # float8 ones, beside those
+    float8_stages: int  # float8 ones, beside those
     piece_cost: float  # writing and reading a full piece, in steps
 
 
@@ -37,7 +37,7 @@ class _Shape:
 class _Constants(_Shape, Constants):
     rough_tanh: bool
     bfloat16: bool  # the dtype of the weights, and of V in its ring; or else float16
-    narrowed: bool  # see `narrow_queries`
+    recast: bool  # see `recast_queries`
     overlapping: bool  # see `column_start`
     invariant: bool
     optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
@@ -82,7 +82,7 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         **vars(shape),
         rough_tanh=c.capped and bfloat16 and call.lse is None,
         bfloat16=bfloat16,
-        narrowed=float8 and call.query.dtype == torch.bfloat16,
+        recast=float8 and call.query.dtype == torch.bfloat16,
         overlapping=box > 1 and not float8,
         invariant=call.batch_invariant,
         optimistic=optimistic,
