@@ -26,6 +26,9 @@ class Rule(NamedTuple):
             return cls(causal=True, window=window)
         return cls() if window is None and (hi == lengths).all() else cls(key_ranges=np.stack([lo, hi], 1))
 
+    def has_only(self, *names: str) -> bool:
+        return all(x is None or name in names for name, x in zip(self._fields, self, strict=True))
+
     def options(self, batch: Batch, rows: int) -> dict[str, Any]:
         """For a query of that many rows, of which the last may belong to no sequence."""
         ranges = self.key_ranges

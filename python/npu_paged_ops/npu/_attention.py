@@ -153,8 +153,7 @@ class Attention:
     def _shows_each_a_key(self, rule: Rule, rows: int) -> bool:
         batch, bounded = self.batch, rule.causal or rule.window is not None
         fewest = batch.query_lens if bounded else batch.query_lens > 0
-        plain = all(x is None for x in (rule.bias, rule.key_ranges, rule.tree_mask))
-        return plain and batch.tokens == rows and bool((batch.key_lens >= fewest).all())
+        return rule.has_only("causal", "window") and batch.tokens == rows and bool((batch.key_lens >= fewest).all())
 
     def _first_keys(self) -> np.ndarray | None:
         """Where each sequence's keys start, if they are padded on the left. That takes their lengths."""
@@ -170,7 +169,7 @@ class Attention:
         return first_keys
 
     def _is_mla(self, rule: Rule) -> bool:
-        plain = all(x is None for x in (rule.bias, rule.window, rule.key_ranges, rule.tree_mask, self.learnable_sink))
+        plain = rule.has_only("causal") and self.learnable_sink is None
         key, value = self._keys[0], self._value
         shared = (key.data_ptr(), key.shape, key.stride()) == (value.data_ptr(), value.shape, value.stride())
         return self.key_rope is not None and self._paged and self._kv_heads == 1 and shared and plain
