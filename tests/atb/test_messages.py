@@ -30,14 +30,15 @@ def spoiled(x):
         for spoil in TENSOR_SPOILERS:
             with contextlib.suppress(IndexError):  # it has too few axes for this one
                 yield spoil(x)
+    elif isinstance(x, list) and x and isinstance(x[0], torch.Tensor):
+        yield from ([bad, *x[1:]] for bad in spoiled(x[0]))
     elif isinstance(x, list):
         yield from (x[:1], [-1] * len(x), [10**4] * len(x))
     else:
         yield from {float: [math.inf], int: [-1, 3]}.get(type(x), [])
 
 
-def messages(entry):
-    arguments = sample(entry.overload)
+def messages(entry, arguments):
     for name, x in arguments.items():
         for bad in spoiled(x):
             try:
@@ -50,7 +51,7 @@ def messages(entry):
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.overload)
 def test_an_error_names_only_the_schemas_arguments(entry):
-    found = list(messages(entry))
+    found = list(messages(entry, sample(entry.overload)))
     assert len(found) >= 10
     for message in found:
         words = re.findall(r"\w+", message)

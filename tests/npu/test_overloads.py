@@ -1,5 +1,7 @@
 """What holds for every overload: fake kernels, compilation, and no ignored argument."""
 
+import re
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -8,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from npu_paged_ops import npu
 from tests import oracle
 from tests.atb.common import assert_succeeded, python
+from tests.atb.test_messages import OUR_NAMES, messages
 from tests.cases import ints, randn
 from tests.npu import test_cache, test_sparse
 from tests.npu.common import Case, as_fusion, as_v2, renamed
@@ -131,6 +134,19 @@ def test_a_write_counts_as_an_in_place_change(overload):
     ENTRIES[overload].operator()(**arguments)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize(
+    "overload", [name for name, entry in ENTRIES.items() if entry.names and not entry.sizes_workspace]
+)
+def test_an_error_names_none_of_our_own_arguments(overload):
+    entry = ENTRIES[overload]
+    found = list(messages(entry, sample(overload)))
+    assert len(found) >= 10
+    for message in found:
+        assert not {word for word in re.findall(r"\w+", message) if "_" in word} & OUR_NAMES - {*entry.parameters}, (
+            message
+        )
 
 
 def test_the_defaults_are_the_vendors():
