@@ -1,5 +1,8 @@
 """The operators around a paged KV cache, with one meaning on every device."""
 
+# First: in a child of the launcher, this import installs the stand-in, which must find no module of ours half loaded.
+import torch as _torch  # noqa: F401
+
 from npu_paged_ops import backends
 from npu_paged_ops import distributed as distributed
 from npu_paged_ops.backends import use_backend
