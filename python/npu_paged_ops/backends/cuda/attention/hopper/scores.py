@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common import LOG2E, Pointers, Strides, at, at2
+from ...runtime.gluon import PTXAS_13
 from ..problem import Numbers
 from ..visibility import oldest_key, visible, visible_within
 from .softmax import mma_layout, per_row
@@ -91,8 +92,10 @@ def adjust(
     if t.bias is not None:
         rows = at2(t.bias, s.bias, token, head) + start
         _prefetch(rows - gl.minimum(start, C.keys), C)
-        bias = rows[:, None] + keys
-        bias = gl.load(bias, keys < gl.where(tile.steps > 0, tile.kv_len - start, 0), 0.0) if MASKED else gl.load(bias)
+        bias, left = rows[:, None] + keys, gl.where(tile.steps > 0, tile.kv_len - start, 0)
+        # ptxas 13 would keep a lane's keys through the loops, and spill. Less the lane's own bits, they are constants.
+        exists = keys & ~6 < left - (keys & 6) if PTXAS_13 else keys < left
+        bias = gl.load(bias, exists, 0.0) if MASKED else gl.load(bias)
         scores = gl.fma(scores, n.softcap if C.capped else per_row(f.product, scores), bias.to(gl.float32))
     if t.alibi_slopes is not None:
         # A lane's keys are constants from its first one, so that a distance is one addition.
