@@ -77,6 +77,36 @@ def test_cross_attention_and_a_position_bias(device, padding):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+SEQ2SEQ = {
+    "d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32,
+    "encoder_attention_heads": 4, "decoder_attention_heads": 4,
+}  # fmt: skip
+WITHOUT_SDPA = {
+    "splinter": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4},
+    "pegasus_x": SEQ2SEQ | {"block_size": 4, "num_global_tokens": 2},
+    "bigbird_pegasus": SEQ2SEQ | {"attention_type": "original_full"},
+    "deepseek_v4": {
+        "hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4,
+        "head_dim": 64, "q_lora_rank": 16, "n_routed_experts": 2, "num_experts_per_tok": 1, "o_groups": 2,
+        "o_lora_rank": 8, "index_n_heads": 2, "sliding_window": 6, "layer_types": ["compressed_sparse_attention"],
+        "experts_implementation": "eager",
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize("name", WITHOUT_SDPA)
+def test_models_that_would_misread_sdpas_masks(device, name, padding):
+    """Splinter and the decoders of Pegasus misstate `is_causal`. BigBird's encoder adds the mask to its own scores, and
+    DeepSeek-V4 extends it with -inf."""
+    config = transformers.AutoConfig.for_model(name, vocab_size=VOCABULARY, **WITHOUT_SDPA[name])
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval().to(device)
+    inputs = batch(padding, device)
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    assert_as_eager(model, lambda model: model(**inputs).last_hidden_state[inputs["attention_mask"].bool()])
+
+
 @pytest.mark.parametrize("by", ["position_ids", "offsets"])
 @torch.no_grad()
 def test_a_packed_batch_is_its_sequences_alone(device, by):
@@ -105,10 +135,11 @@ def test_autocast():
     assert (actual - exact).norm() < 1.5 * (eager - exact).norm()
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
 @torch.no_grad()
-def test_a_padded_batch_compiles_to_one_graph():
+def test_a_padded_batch_compiles_to_one_graph(name):
     torch.compiler.reset()
-    model, inputs = random_model("llama", num_hidden_layers=1), batch("right") | {"use_cache": False}
+    model, inputs = random_model(name, num_hidden_layers=1), batch("right") | {"use_cache": False}
     expected = model(**inputs).logits
     actual = torch.compile(ours(model), backend="aot_eager", fullgraph=True)(**inputs).logits
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

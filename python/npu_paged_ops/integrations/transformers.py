@@ -1,7 +1,7 @@
 """Importing this gives transformers `attn_implementation="npu_paged_ops"`.
 
-It takes the masks that transformers builds for SDPA. So padding, packing, windows, chunks and image spans are all
-decided there, and a mask of None means what it does for SDPA.
+It takes the masks that transformers builds for SDPA or, in a model that lacks SDPA, for eager attention. So padding,
+packing, windows, chunks and image spans are all decided there, and a mask of None means what it does for SDPA.
 """
 
 import math
@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from npu_paged_ops import varlen_attention
 from npu_paged_ops._adapters._layouts import dense
@@ -100,12 +100,24 @@ def _mask_options(mask: Any, position_bias: Tensor | None, query: Tensor, keys: 
 
 
 def _mask(*args: Any, config: Any = None, **keywords: Any) -> Tensor | None:
-    """transformers loads any model under our name. One with attention code of its own would misread SDPA's masks."""
-    code = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    """transformers loads any model under our name. One that lacks SDPA may do arithmetic on its mask, or have a wrong
+    `is_causal`, so it gets neither a bool mask nor None."""
+    module_name = type(config).__module__.replace(".configuration_", ".modeling_")
+    code = sys.modules.get(module_name)
     if code is not None and not hasattr(code, "ALL_ATTENTION_FUNCTIONS"):
         if any(name.endswith("Attention") for name in vars(code)):
             raise NotImplementedError(f"{config.model_type}'s layers never call {_NAME}: {_USE_EAGER}")
-    return sdpa_mask(*args, config=config, **keywords)
+    if _has_sdpa(module_name):
+        return sdpa_mask(*args, config=config, **keywords)
+    return eager_mask(*args, config=config, **keywords | {"allow_is_bidirectional_skip": False})
+
+
+@torch.compiler.assume_constant_result
+def _has_sdpa(module_name: str) -> bool:
+    """Whether the module has models, and all of them say so."""
+    members = vars(sys.modules[module_name]).values() if module_name in sys.modules else ()
+    models: list[Any] = [x for x in members if isinstance(x, type) and issubclass(x, PreTrainedModel)]
+    return {x._supports_sdpa for x in models if x.__module__ == module_name} == {True}
 
 
 AttentionInterface.register(_NAME, _attention)
