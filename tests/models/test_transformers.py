@@ -108,12 +108,13 @@ def test_models_that_would_misread_sdpas_masks(device, name, padding):
 
 
 @pytest.mark.parametrize("by", ["position_ids", "offsets"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
 @torch.no_grad()
-def test_a_packed_batch_is_its_sequences_alone(device, by):
-    model, ids = random_model("llama").to(device), torch.randint(VOCABULARY, (1, 16), device=device)
+def test_a_packed_batch_is_its_sequences_alone(device, name, by):
+    model, ids = random_model(name, **DECODERS[name]).to(device), torch.randint(VOCABULARY, (1, 16), device=device)
     expected = torch.cat([model(part).logits for part in ids.split([9, 7], 1)], 1)
     packing = {"position_ids": torch.cat([torch.arange(9), torch.arange(7)])[None].to(device), "use_cache": False}
-    if by == "offsets":  # with a cache, transformers builds no mask from the positions
+    if by == "offsets":  # with a cache, transformers' masks know nothing of the packing
         offsets = torch.tensor([0, 9, 16], device=device)
         packing |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "use_cache": True}
     torch.testing.assert_close(ours(model)(ids, **packing).logits, expected, rtol=1e-4, atol=1e-4)
@@ -192,3 +193,10 @@ def test_dropout_and_gradients_are_refused_with_advice():
 def test_what_it_cannot_serve_is_refused_with_advice(change):
     with pytest.raises(NotImplementedError, match=f'{min(change)}.*attn_implementation="eager"'):
         ours(random_model("llama"))(**batch("none") | change)
+
+
+def test_offsets_beside_a_padded_batch_are_refused():
+    """They might count the pads, or not."""
+    offsets = torch.tensor([0, 13, 21])
+    with pytest.raises(NotImplementedError, match=r"cu_seq_lens_q.*one row"):
+        ours(random_model("llama"))(**batch("left"), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)

@@ -44,14 +44,17 @@ def _attention(
     causal = attention_mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
 
     offsets: tuple[Any, Any] = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
-    if offsets[0] is None or attention_mask is not None or position_bias is not None:
-        if causal and queries > 1:  # any more keys are the empty end of a static cache
-            key, value = key[:, :, :queries], value[:, :, :queries]
+    if offsets[0] is None and causal and queries > 1:  # any more keys are the empty end of a static cache
+        key, value = key[:, :, :queries], value[:, :, :queries]
+    masks = _mask_options(attention_mask, position_bias, query, key.shape[2])
+    if offsets[0] is not None and masks:  # which count keys from the start of the row, and may ignore the packing
+        masks["key_ranges"] = _within_sequences(masks.get("key_ranges"), query, *offsets)
+    if offsets[0] is None or masks:
         sequences = torch.arange(batch + 1, device=query.device)
         offsets = sequences * queries, sequences * key.shape[2]
     out = varlen_attention(
         _packed(query), _packed(key), _packed(value), *offsets, causal=causal, scale=scaling, softcap=softcap,
-        sinks=s_aux, **_mask_options(attention_mask, position_bias, query, key.shape[2]),
+        sinks=s_aux, **masks,
     )  # fmt: skip
     return out.unflatten(0, (batch, queries)), None
 
@@ -97,6 +100,19 @@ def _mask_options(mask: Any, position_bias: Tensor | None, query: Tensor, keys: 
     shown = by_token(shown.any(1, keepdim=True))[:, 0].to(torch.uint8)
     ends = shown.argmax(1), (keys - shown.flip(1).argmax(1)) * shown.amax(1)  # argmax finds the first 1
     return {"bias": bias, "key_ranges": torch.stack(ends, 1)}
+
+
+def _within_sequences(ranges: Tensor | None, query: Tensor, cu_seq_lens_q: Tensor, cu_seq_lens_k: Tensor) -> Tensor:
+    """Each query's range of keys, cut to its own sequence of a packed row."""
+    if len(query) != 1:
+        raise NotImplementedError(
+            f"where a layer has a mask, {_NAME} takes cu_seq_lens_q only for a batch of one row, got {len(query)}: "
+            "pack all sequences into one row, or leave it out"
+        )
+    rows = torch.arange(query.shape[2], device=query.device)
+    sequence = torch.searchsorted(cu_seq_lens_q[1:-1].long(), rows, right=True)
+    own = cu_seq_lens_k.long().unfold(0, 2, 1)[sequence]
+    return own if ranges is None else ranges.clamp(own[:, :1], own[:, 1:])
 
 
 def _mask(*args: Any, config: Any = None, **keywords: Any) -> Tensor | None:
