@@ -38,7 +38,6 @@ def test_the_compared_numbers_show_a_fault_of_attention(vllm, tmp_path, name):
         for layer in model.modules():
             if impl := getattr(layer, "impl", None):
                 impl.scale *= 1.1
-                getattr(impl, "_options", {})["scale"] = impl.scale
 
     engine = vllm_engines.Engine(name, "CUSTOM", in_vllm.PARTS[name].settings | ON_A_CPU, tmp_path)
     try:

@@ -64,7 +64,7 @@ class Layer:
         query, tokens = torch.randn(sum(query_lens) + 5, HEADS, D), sum(query_lens)
         out = self.impl.forward(self, query, key, value, self.pool, step, torch.full_like(query, torch.nan))
         call = query[:tokens], *self.caches, self.table, ints(lengths), offsets(query_lens)
-        oracle.assert_attention(out[:tokens], oracle.paged_prefill(*call, scale=SCALE, **expected))
+        oracle.assert_attention(out[:tokens], oracle.paged_prefill(*call, **{"scale": SCALE} | expected))
 
 
 @pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 0, 1, 1], [1, 20, 0, 3]])
@@ -74,6 +74,15 @@ def test_sinks(query_lens):
     sinks.normal_(2)  # vLLM loads the weights afterwards
     layer.store(lengths)
     layer.check(layer.step(lengths, query_lens, sum(query_lens)), lengths, query_lens, sinks=sinks)
+
+
+@pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 20, 0, 3]])
+def test_a_scale_that_is_set_later(query_lens):
+    """As `vllm_attention_forward` does, for a model that runs in transformers' code."""
+    layer, lengths = Layer(integration.Backend), [17, 40, 5, 3]
+    layer.impl.scale = 0.7
+    layer.store(lengths)
+    layer.check(layer.step(lengths, query_lens, sum(query_lens)), lengths, query_lens, scale=0.7)
 
 
 def test_a_float8_scale_for_each_head():

@@ -74,8 +74,7 @@ class Impl(AttentionImpl):
         self.num_heads, self.head_size, self.num_kv_heads, self.scale = num_heads, head_size, num_kv_heads, float(scale)
         self.kv_cache_dtype, self.attn_type, self.sinks = kv_cache_dtype, attn_type, sinks
         self._cached = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
-        self._options: dict[str, Any] = {
-            "scale": self.scale,
+        self._options: dict[str, Any] = {  # not the scale, which vLLM sets again for a model in transformers' code
             "window": sliding_window,
             "softcap": logits_soft_cap or None,
             "alibi_slopes": None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32),
@@ -117,7 +116,7 @@ class Impl(AttentionImpl):
         rows = step.num_actual_tokens
         query, out = query[:rows], output[:rows]
         if not self._cached:
-            options = {"causal": False, "sinks": self.sinks, **self._options}
+            options = {"causal": False, "scale": self.scale, "sinks": self.sinks, **self._options}
             varlen_attention(query, key[:rows], value[:rows], step.query_start_loc, out=out, **options)
         elif self.dcp_world_size > 1:
             query = get_dcp_group().all_gather(query.contiguous(), dim=1)
@@ -128,7 +127,7 @@ class Impl(AttentionImpl):
 
     def _attend(self, layer: Any, query: Tensor, pool: Tensor, step: Step, **options: Any) -> Any:
         tensors = query, *self._caches(pool), step.block_table, step.seq_lens
-        options.update(self._options, sinks=self.sinks, **self._scales(layer))
+        options.update(self._options, scale=self.scale, sinks=self.sinks, **self._scales(layer))
         if step.decodes:
             return paged_decode(*tensors, **options)
         return paged_prefill(*tensors, step.query_start_loc, causal=step.causal, key_ranges=step.key_ranges, **options)
