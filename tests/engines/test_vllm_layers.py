@@ -1,6 +1,7 @@
 """What no engine on a CPU reaches: the backend's classes, called as vLLM calls them, and its registration."""
 
 import importlib
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -108,6 +109,17 @@ def test_a_captured_step_follows_vllms_buffers(queries):
     layer.table.copy_(layer.table.flip(0))
     layer.store(lengths)
     layer.check(step, lengths, query_lens)
+
+
+def test_a_pool_that_vllm_drops_is_freed():
+    """It measures its graphs' memory on a small pool, and counts on that pool's room for the real one."""
+    layer, lengths = Layer(integration.Backend), [17, 40, 5, 3]
+    layer.store(lengths)
+    layer.check(layer.step(lengths, [1] * 4, 4), lengths, [1] * 4)
+    memory = weakref.ref(layer.pool.untyped_storage())
+    assert memory() is not None
+    del layer.pool, layer.caches
+    assert memory() is None
 
 
 def test_cross_attention():

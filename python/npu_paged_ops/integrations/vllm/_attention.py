@@ -13,6 +13,7 @@ from npu_paged_ops import paged_cache_store, paged_decode, paged_prefill, varlen
 from npu_paged_ops.integrations.vllm import _batches, _shards
 
 FLOAT8 = ("fp8", "fp8_e4m3")  # vLLM's names for float8_e4m3fn
+_VIEWS = "_npu_paged_ops_caches"
 
 
 @dataclasses.dataclass
@@ -80,7 +81,6 @@ class Impl(AttentionImpl):
             "alibi_slopes": None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32),
             "batch_invariant": envs.VLLM_BATCH_INVARIANT,
         }
-        self._pool: Tensor | None = None
         if self.dcp_world_size > 1:
             kind = None if attn_type == AttentionType.DECODER else attn_type
             given = {"attn_type": kind, "sliding_window": sliding_window, "alibi_slopes": alibi_slopes, "sinks": sinks}
@@ -89,11 +89,15 @@ class Impl(AttentionImpl):
                     raise NotImplementedError(f"this layer's {name} is not supported with decode context parallelism")
 
     def _caches(self, pool: Tensor) -> tuple[Tensor, Tensor]:
-        """vLLM's pool is [N, Hk, P, K and V], and holds float8 as bytes. Its views are kept, to spare the host."""
-        if pool is not self._pool:
+        """vLLM's pool is [N, Hk, P, K and V], and holds float8 as bytes.
+
+        Its views are kept to spare the host, and on the pool itself, so that they go when vLLM drops that.
+        """
+        kept = vars(pool)
+        if _VIEWS not in kept:
             data = pool.view(torch.float8_e4m3fn) if self.kv_cache_dtype in FLOAT8 else pool
-            self._pool, (self._keys, self._values) = pool, data.transpose(1, 2).split(self.head_size, dim=3)
-        return self._keys, self._values
+            kept[_VIEWS] = data.transpose(1, 2).split(self.head_size, dim=3)
+        return kept[_VIEWS]
 
     def _scales(self, layer: Any) -> dict[str, Any]:
         return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if self.kv_cache_dtype in FLOAT8 else {}
