@@ -186,6 +186,7 @@ def test_a_length_of_minus_one_pads_a_decode_batch(backend):
         ({"window_size": (1.0, 2)}, TypeError),
         ({"v": None}, ValueError),
         ({"v": randn(1, 2, 2, D)}, ValueError),
+        ({"k_cache": randn(1, 8, 2, D), "v_cache": randn(1, 8, 2, D)}, ValueError),
         ({"cache_seqlens": None}, ValueError),
         ({"cache_seqlens": ints([3])}, ValueError),
         ({"cache_leftpad": torch.zeros(2)}, TypeError),
