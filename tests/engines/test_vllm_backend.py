@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from npu_paged_ops.ops import _operator
 from tests.models.tiny import SIZES, random_model, random_prompts
 
 TOKENS = 6
@@ -70,6 +71,23 @@ def test_chunked_prefill_and_cached_prefixes(vllm, start, kind):
     outputs = generate(vllm, engine, [prompts[1] + tail for tail in random_prompts(50, 3)])
     assert [output.num_cached_tokens for output in outputs] == [448, 448]
     assert_agrees(model, outputs)
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("kind", ["grouped", "mla"])
+def test_no_request_needs_a_new_kernel(vllm, start, kind, cache):
+    """A GPU worker ends its start-up with a step that has caches but no metadata. Only a new family compiles."""
+
+    def families():
+        return sum(signatures._family_count for signatures in _operator._SIGNATURES)
+
+    _operator.forget_signatures()
+    engine = start(model_of(kind), kv_cache_dtype=cache)
+    engine.collective_rpc(lambda worker: worker.model_runner._dummy_run(4) and None)
+    warm = families()
+    generate(vllm, engine, random_prompts(5, 450, 45))
+    generate(vllm, engine, random_prompts(150))
+    assert families() == warm > 0
 
 
 def test_mla_expands_a_long_context_in_chunks(vllm, start):

@@ -138,6 +138,7 @@ def test_batch_invariance_keeps_decodes_on_paged_prefill(monkeypatch, invariant)
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
     layer, lengths = Layer(integration.Backend), [17, 40, 5, 3]
     layer.store(lengths)
+    layer.check(layer.step(lengths, [1] * 4, 4), lengths, [1] * 4)  # the first call warms every operator up
     attention = importlib.import_module(type(layer.impl).__module__)
     with mock.patch.object(attention, "paged_prefill", wraps=attention.paged_prefill) as prefill:
         layer.check(layer.step(lengths, [1] * 4, 4), lengths, [1] * 4)

@@ -1,6 +1,7 @@
 """Decoder, encoder and cross attention. A layer's step is one store and one attention call."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -81,6 +82,7 @@ class Impl(AttentionImpl):
             "alibi_slopes": None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32),
             "batch_invariant": envs.VLLM_BATCH_INVARIANT,
         }
+        self._is_warm = False
         if self.dcp_world_size > 1:
             kind = None if attn_type == AttentionType.DECODER else attn_type
             given = {"attn_type": kind, "sliding_window": sliding_window, "alibi_slopes": alibi_slopes, "sinks": sinks}
@@ -115,8 +117,27 @@ class Impl(AttentionImpl):
     ) -> Tensor:  # fmt: skip
         if output_scale is not None or output_block_scale is not None:
             raise NotImplementedError("output_scale and output_block_scale are not supported: they must be None")
-        if (step := attn_metadata) is None:  # vLLM is measuring its memory
+        if not self._is_warm and (kv_cache.numel() or not self._cached):
+            self._warm_up(layer, query, key, value, kv_cache, output)
+        if attn_metadata is None:  # vLLM is measuring its memory, or capturing what lies between attention layers
             return output.zero_()
+        self._serve(layer, query, key, value, kv_cache, attn_metadata, output)
+        return output
+
+    def _warm_up(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, output: Tensor) -> None:
+        """Compiles each operator, on an empty sequence. vLLM's start-up may have no step that needs it."""
+        zeros = functools.partial(query.new_zeros, dtype=torch.int32)
+        step = Step(1, zeros(2), zeros(1), zeros(1, 1), zeros(1), self.attn_type == AttentionType.DECODER, False)
+        if self.dcp_world_size > 1:
+            step.key_ranges, step.causal = zeros(1, 2), False
+        self._serve(layer, query, key, value, pool, step, output)
+        if not envs.VLLM_BATCH_INVARIANT:
+            self._serve(layer, query, key, value, pool, dataclasses.replace(step, decodes=True), output)
+        self._is_warm = True
+
+    def _serve(
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, step: Step, output: Tensor
+    ) -> None:
         rows = step.num_actual_tokens
         query, out = query[:rows], output[:rows]
         if not self._cached:
@@ -124,10 +145,9 @@ class Impl(AttentionImpl):
             varlen_attention(query, key[:rows], value[:rows], step.query_start_loc, out=out, **options)
         elif self.dcp_world_size > 1:
             query = get_dcp_group().all_gather(query.contiguous(), dim=1)
-            out.copy_(_shards.joined(*self._attend(layer, query, kv_cache, step, return_lse=True)))
+            out.copy_(_shards.joined(*self._attend(layer, query, pool, step, return_lse=True)))
         else:
-            self._attend(layer, query, kv_cache, step, out=out)
-        return output
+            self._attend(layer, query, pool, step, out=out)
 
     def _attend(self, layer: Any, query: Tensor, pool: Tensor, step: Step, **options: Any) -> Any:
         tensors = query, *self._caches(pool), step.block_table, step.seq_lens

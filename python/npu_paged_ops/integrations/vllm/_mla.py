@@ -1,6 +1,7 @@
 """MLA. vLLM puts sequences with few queries first, which attend in the latent. The others expand it into heads."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -113,6 +114,7 @@ class Impl(MLAAttentionImpl):
         self.kv_cache_dtype, self.kv_b_proj = kv_cache_dtype, kv_b_proj
         self._is_float8 = kv_cache_dtype in FLOAT8
         self._cached_sizes, self._expanded_sizes = [kv_lora_rank, qk_rope_head_dim], [qk_nope_head_dim, v_head_dim]
+        self._qk_head_dim, self._is_warm = qk_head_dim, False
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
@@ -131,16 +133,32 @@ class Impl(MLAAttentionImpl):
             slots, scale = slot_mapping.flatten(), k_scale if self._is_float8 else None
             rows = kv_c_normed[: len(slots), None], k_pe[: len(slots)]
             paged_cache_store(*rows, *self._caches(kv_cache), slots, k_scale=scale, v_scale=scale)
+            if not self._is_warm:  # here, as vLLM skips attention in most of its start-up
+                self._warm_up(kv_c_normed[:1], k_pe[:1], kv_cache, k_scale)
+
+    def _warm_up(self, latent: Tensor, rope: Tensor, pool: Tensor, k_scale: Tensor) -> None:
+        """Compiles each operator, on an empty sequence. Else the first long prompt would stall every request."""
+        zeros, ranks = functools.partial(latent.new_zeros, dtype=torch.int32), self.dcp_world_size
+        table, lengths, offsets = zeros(1, 1), zeros(1), zeros(2)
+        q = latent.new_zeros(1, self.num_heads * ranks, self.head_size)
+        for cu_seqlens_q in (None, offsets):
+            self._decode(q, pool, Decode(table, lengths, cu_seqlens_q), k_scale)
+        step = Prefill(table, offsets, [Chunk(1, zeros(ranks, 2), zeros(ranks, 1))])
+        q, out = (latent.new_zeros(1, self.num_heads, size) for size in (self._qk_head_dim, self._expanded_sizes[1]))
+        self._prefill(q, latent, rope, pool, step, k_scale, out)
+        self._is_warm = True
 
     def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Step, layer: Any) -> Any:
         """Under context parallelism vLLM joins the ranks' results, by their LSEs."""
         assert attn_metadata.decode is not None
-        table, lengths, cu_seqlens_q = attn_metadata.decode
+        return self._decode(q, kv_c_and_k_pe_cache, attn_metadata.decode, layer._k_scale)
+
+    def _decode(self, q: Any, pool: Tensor, step: Decode, k_scale: Tensor) -> Any:
         q_nope, q_rope = q if isinstance(q, tuple) else q.split(self._cached_sizes, dim=2)
         result = mla_decode(
-            q_nope, q_rope, *self._caches(kv_c_and_k_pe_cache), table, lengths, scale=self.scale,
-            cu_seqlens_q=cu_seqlens_q, return_lse=self.need_to_return_lse_for_decode,
-            k_scale=layer._k_scale if self._is_float8 else None,
+            q_nope, q_rope, *self._caches(pool), step.block_table, step.seq_lens, scale=self.scale,
+            cu_seqlens_q=step.cu_seqlens_q, return_lse=self.need_to_return_lse_for_decode,
+            k_scale=k_scale if self._is_float8 else None,
         )  # fmt: skip
         return result if self.need_to_return_lse_for_decode else (result, None)
 
@@ -150,13 +168,18 @@ class Impl(MLAAttentionImpl):
     ) -> None:  # fmt: skip
         if output_scale is not None:
             raise NotImplementedError("output_scale is not supported: it must be None")
-        step = attn_metadata.prefill
-        assert step is not None
-        out, offsets = output.unflatten(1, (self.num_heads, -1)), step.cu_seqlens_q
-        result: Any = varlen_attention(
-            q, *self._expanded(kv_c_normed, k_pe), offsets, scale=self.scale, out=out, return_lse=bool(step.chunks)
+        assert attn_metadata.prefill is not None
+        out = output.unflatten(1, (self.num_heads, -1))
+        self._prefill(q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata.prefill, k_scale, out)
+
+    def _prefill(
+        self, q: Tensor, new_latent: Tensor, new_rope: Tensor, pool: Tensor, step: Prefill, k_scale: Tensor, out: Tensor
+    ) -> None:
+        offsets = step.cu_seqlens_q
+        result: Any = varlen_attention(  # always with the LSE, which saves compiling a second kernel
+            q, *self._expanded(new_latent, new_rope), offsets, scale=self.scale, out=out, return_lse=True
         )
-        for latent, rope, cu_seqlens_k in self._cached(kv_c_and_k_pe_cache, step, k_scale, q.dtype):
+        for latent, rope, cu_seqlens_k in self._cached(pool, step, k_scale, q.dtype):
             part: Any = varlen_attention(
                 q, *self._expanded(latent, rope), offsets, cu_seqlens_k, causal=False, scale=self.scale, return_lse=True
             )
