@@ -1,6 +1,7 @@
 """What no engine on a CPU reaches: the backend's classes, called as vLLM calls them, and its registration."""
 
 import importlib
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -64,7 +65,7 @@ class Layer:
         query, tokens = torch.randn(sum(query_lens) + 5, HEADS, D), sum(query_lens)
         out = self.impl.forward(self, query, key, value, self.pool, step, torch.full_like(query, torch.nan))
         call = query[:tokens], *self.caches, self.table, ints(lengths), offsets(query_lens)
-        oracle.assert_attention(out[:tokens], oracle.paged_prefill(*call, scale=SCALE, **expected))
+        oracle.assert_attention(out[:tokens], oracle.paged_prefill(*call, **{"scale": SCALE} | expected))
 
 
 @pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 0, 1, 1], [1, 20, 0, 3]])
@@ -74,6 +75,15 @@ def test_sinks(query_lens):
     sinks.normal_(2)  # vLLM loads the weights afterwards
     layer.store(lengths)
     layer.check(layer.step(lengths, query_lens, sum(query_lens)), lengths, query_lens, sinks=sinks)
+
+
+@pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [1, 20, 0, 3]])
+def test_a_scale_that_is_set_later(query_lens):
+    """As `vllm_attention_forward` does, for a model that runs in transformers' code."""
+    layer, lengths = Layer(integration.Backend), [17, 40, 5, 3]
+    layer.impl.scale = 0.7
+    layer.store(lengths)
+    layer.check(layer.step(lengths, query_lens, sum(query_lens)), lengths, query_lens, scale=0.7)
 
 
 def test_a_float8_scale_for_each_head():
@@ -101,6 +111,17 @@ def test_a_captured_step_follows_vllms_buffers(queries):
     layer.check(step, lengths, query_lens)
 
 
+def test_a_pool_that_vllm_drops_is_freed():
+    """It measures its graphs' memory on a small pool, and counts on that pool's room for the real one."""
+    layer, lengths = Layer(integration.Backend), [17, 40, 5, 3]
+    layer.store(lengths)
+    layer.check(layer.step(lengths, [1] * 4, 4), lengths, [1] * 4)
+    memory = weakref.ref(layer.pool.untyped_storage())
+    assert memory() is not None
+    del layer.pool, layer.caches
+    assert memory() is None
+
+
 def test_cross_attention():
     backend = module("model_executor.layers.attention.cross_attention").create_cross_attention_backend
     layer, encoded = Layer(backend(integration.Backend), attn_type="encoder_decoder"), ints([17, 40, 5, 3])
@@ -117,6 +138,7 @@ def test_batch_invariance_keeps_decodes_on_paged_prefill(monkeypatch, invariant)
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
     layer, lengths = Layer(integration.Backend), [17, 40, 5, 3]
     layer.store(lengths)
+    layer.check(layer.step(lengths, [1] * 4, 4), lengths, [1] * 4)  # the first call warms every operator up
     attention = importlib.import_module(type(layer.impl).__module__)
     with mock.patch.object(attention, "paged_prefill", wraps=attention.paged_prefill) as prefill:
         layer.check(layer.step(lengths, [1] * 4, 4), lengths, [1] * 4)

@@ -77,13 +77,44 @@ def test_cross_attention_and_a_position_bias(device, padding):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+SEQ2SEQ = {
+    "d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32,
+    "encoder_attention_heads": 4, "decoder_attention_heads": 4,
+}  # fmt: skip
+WITHOUT_SDPA = {
+    "splinter": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4},
+    "pegasus_x": SEQ2SEQ | {"block_size": 4, "num_global_tokens": 2},
+    "bigbird_pegasus": SEQ2SEQ | {"attention_type": "original_full"},
+    "deepseek_v4": {
+        "hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4,
+        "head_dim": 64, "q_lora_rank": 16, "n_routed_experts": 2, "num_experts_per_tok": 1, "o_groups": 2,
+        "o_lora_rank": 8, "index_n_heads": 2, "sliding_window": 6, "layer_types": ["compressed_sparse_attention"],
+        "experts_implementation": "eager",
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize("name", WITHOUT_SDPA)
+def test_models_that_would_misread_sdpas_masks(device, name, padding):
+    """Splinter and the decoders of Pegasus misstate `is_causal`. BigBird's encoder adds the mask to its own scores, and
+    DeepSeek-V4 extends it with -inf."""
+    config = transformers.AutoConfig.for_model(name, vocab_size=VOCABULARY, **WITHOUT_SDPA[name])
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval().to(device)
+    inputs = batch(padding, device)
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    assert_as_eager(model, lambda model: model(**inputs).last_hidden_state[inputs["attention_mask"].bool()])
+
+
 @pytest.mark.parametrize("by", ["position_ids", "offsets"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
 @torch.no_grad()
-def test_a_packed_batch_is_its_sequences_alone(device, by):
-    model, ids = random_model("llama").to(device), torch.randint(VOCABULARY, (1, 16), device=device)
+def test_a_packed_batch_is_its_sequences_alone(device, name, by):
+    model, ids = random_model(name, **DECODERS[name]).to(device), torch.randint(VOCABULARY, (1, 16), device=device)
     expected = torch.cat([model(part).logits for part in ids.split([9, 7], 1)], 1)
     packing = {"position_ids": torch.cat([torch.arange(9), torch.arange(7)])[None].to(device), "use_cache": False}
-    if by == "offsets":  # with a cache, transformers builds no mask from the positions
+    if by == "offsets":  # with a cache, transformers' masks know nothing of the packing
         offsets = torch.tensor([0, 9, 16], device=device)
         packing |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "use_cache": True}
     torch.testing.assert_close(ours(model)(ids, **packing).logits, expected, rtol=1e-4, atol=1e-4)
@@ -105,10 +136,11 @@ def test_autocast():
     assert (actual - exact).norm() < 1.5 * (eager - exact).norm()
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
 @torch.no_grad()
-def test_a_padded_batch_compiles_to_one_graph():
+def test_a_padded_batch_compiles_to_one_graph(name):
     torch.compiler.reset()
-    model, inputs = random_model("llama", num_hidden_layers=1), batch("right") | {"use_cache": False}
+    model, inputs = random_model(name, num_hidden_layers=1), batch("right") | {"use_cache": False}
     expected = model(**inputs).logits
     actual = torch.compile(ours(model), backend="aot_eager", fullgraph=True)(**inputs).logits
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
@@ -161,3 +193,10 @@ def test_dropout_and_gradients_are_refused_with_advice():
 def test_what_it_cannot_serve_is_refused_with_advice(change):
     with pytest.raises(NotImplementedError, match=f'{min(change)}.*attn_implementation="eager"'):
         ours(random_model("llama"))(**batch("none") | change)
+
+
+def test_offsets_beside_a_padded_batch_are_refused():
+    """They might count the pads, or not."""
+    offsets = torch.tensor([0, 13, 21])
+    with pytest.raises(NotImplementedError, match=r"cu_seq_lens_q.*one row"):
+        ours(random_model("llama"))(**batch("left"), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)

@@ -1,7 +1,7 @@
 """Importing this gives transformers `attn_implementation="npu_paged_ops"`.
 
-It takes the masks that transformers builds for SDPA. So padding, packing, windows, chunks and image spans are all
-decided there, and a mask of None means what it does for SDPA.
+It takes the masks that transformers builds for SDPA or, in a model that lacks SDPA, for eager attention. So padding,
+packing, windows, chunks and image spans are all decided there, and a mask of None means what it does for SDPA.
 """
 
 import math
@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from npu_paged_ops import varlen_attention
 from npu_paged_ops._adapters._layouts import dense
@@ -44,14 +44,17 @@ def _attention(
     causal = attention_mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
 
     offsets: tuple[Any, Any] = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
-    if offsets[0] is None or attention_mask is not None or position_bias is not None:
-        if causal and queries > 1:  # any more keys are the empty end of a static cache
-            key, value = key[:, :, :queries], value[:, :, :queries]
+    if offsets[0] is None and causal and queries > 1:  # any more keys are the empty end of a static cache
+        key, value = key[:, :, :queries], value[:, :, :queries]
+    masks = _mask_options(attention_mask, position_bias, query, key.shape[2])
+    if offsets[0] is not None and masks:  # which count keys from the start of the row, and may ignore the packing
+        masks["key_ranges"] = _within_sequences(masks.get("key_ranges"), query, *offsets)
+    if offsets[0] is None or masks:
         sequences = torch.arange(batch + 1, device=query.device)
         offsets = sequences * queries, sequences * key.shape[2]
     out = varlen_attention(
         _packed(query), _packed(key), _packed(value), *offsets, causal=causal, scale=scaling, softcap=softcap,
-        sinks=s_aux, **_mask_options(attention_mask, position_bias, query, key.shape[2]),
+        sinks=s_aux, **masks,
     )  # fmt: skip
     return out.unflatten(0, (batch, queries)), None
 
@@ -99,13 +102,38 @@ def _mask_options(mask: Any, position_bias: Tensor | None, query: Tensor, keys: 
     return {"bias": bias, "key_ranges": torch.stack(ends, 1)}
 
 
+def _within_sequences(ranges: Tensor | None, query: Tensor, cu_seq_lens_q: Tensor, cu_seq_lens_k: Tensor) -> Tensor:
+    """Each query's range of keys, cut to its own sequence of a packed row."""
+    if len(query) != 1:
+        raise NotImplementedError(
+            f"where a layer has a mask, {_NAME} takes cu_seq_lens_q only for a batch of one row, got {len(query)}: "
+            "pack all sequences into one row, or leave it out"
+        )
+    rows = torch.arange(query.shape[2], device=query.device)
+    sequence = torch.searchsorted(cu_seq_lens_q[1:-1].long(), rows, right=True)
+    own = cu_seq_lens_k.long().unfold(0, 2, 1)[sequence]
+    return own if ranges is None else ranges.clamp(own[:, :1], own[:, 1:])
+
+
 def _mask(*args: Any, config: Any = None, **keywords: Any) -> Tensor | None:
-    """transformers loads any model under our name. One with attention code of its own would misread SDPA's masks."""
-    code = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    """transformers loads any model under our name. One that lacks SDPA may do arithmetic on its mask, or have a wrong
+    `is_causal`, so it gets neither a bool mask nor None."""
+    module_name = type(config).__module__.replace(".configuration_", ".modeling_")
+    code = sys.modules.get(module_name)
     if code is not None and not hasattr(code, "ALL_ATTENTION_FUNCTIONS"):
         if any(name.endswith("Attention") for name in vars(code)):
             raise NotImplementedError(f"{config.model_type}'s layers never call {_NAME}: {_USE_EAGER}")
-    return sdpa_mask(*args, config=config, **keywords)
+    if _has_sdpa(module_name):
+        return sdpa_mask(*args, config=config, **keywords)
+    return eager_mask(*args, config=config, **keywords | {"allow_is_bidirectional_skip": False})
+
+
+@torch.compiler.assume_constant_result
+def _has_sdpa(module_name: str) -> bool:
+    """Whether the module has models, and all of them say so."""
+    members = vars(sys.modules[module_name]).values() if module_name in sys.modules else ()
+    models: list[Any] = [x for x in members if isinstance(x, type) and issubclass(x, PreTrainedModel)]
+    return {x._supports_sdpa for x in models if x.__module__ == module_name} == {True}
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -1,6 +1,7 @@
 """Decoder, encoder and cross attention. A layer's step is one store and one attention call."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from npu_paged_ops import paged_cache_store, paged_decode, paged_prefill, varlen
 from npu_paged_ops.integrations.vllm import _batches, _shards
 
 FLOAT8 = ("fp8", "fp8_e4m3")  # vLLM's names for float8_e4m3fn
+_VIEWS = "_npu_paged_ops_caches"
 
 
 @dataclasses.dataclass
@@ -74,14 +76,13 @@ class Impl(AttentionImpl):
         self.num_heads, self.head_size, self.num_kv_heads, self.scale = num_heads, head_size, num_kv_heads, float(scale)
         self.kv_cache_dtype, self.attn_type, self.sinks = kv_cache_dtype, attn_type, sinks
         self._cached = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
-        self._options: dict[str, Any] = {
-            "scale": self.scale,
+        self._options: dict[str, Any] = {  # not the scale, which vLLM sets again for a model in transformers' code
             "window": sliding_window,
             "softcap": logits_soft_cap or None,
             "alibi_slopes": None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32),
             "batch_invariant": envs.VLLM_BATCH_INVARIANT,
         }
-        self._pool: Tensor | None = None
+        self._is_warm = False
         if self.dcp_world_size > 1:
             kind = None if attn_type == AttentionType.DECODER else attn_type
             given = {"attn_type": kind, "sliding_window": sliding_window, "alibi_slopes": alibi_slopes, "sinks": sinks}
@@ -90,11 +91,15 @@ class Impl(AttentionImpl):
                     raise NotImplementedError(f"this layer's {name} is not supported with decode context parallelism")
 
     def _caches(self, pool: Tensor) -> tuple[Tensor, Tensor]:
-        """vLLM's pool is [N, Hk, P, K and V], and holds float8 as bytes. Its views are kept, to spare the host."""
-        if pool is not self._pool:
+        """vLLM's pool is [N, Hk, P, K and V], and holds float8 as bytes.
+
+        Its views are kept to spare the host, and on the pool itself, so that they go when vLLM drops that.
+        """
+        kept = vars(pool)
+        if _VIEWS not in kept:
             data = pool.view(torch.float8_e4m3fn) if self.kv_cache_dtype in FLOAT8 else pool
-            self._pool, (self._keys, self._values) = pool, data.transpose(1, 2).split(self.head_size, dim=3)
-        return self._keys, self._values
+            kept[_VIEWS] = data.transpose(1, 2).split(self.head_size, dim=3)
+        return kept[_VIEWS]
 
     def _scales(self, layer: Any) -> dict[str, Any]:
         return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if self.kv_cache_dtype in FLOAT8 else {}
@@ -112,23 +117,41 @@ class Impl(AttentionImpl):
     ) -> Tensor:  # fmt: skip
         if output_scale is not None or output_block_scale is not None:
             raise NotImplementedError("output_scale and output_block_scale are not supported: they must be None")
-        if (step := attn_metadata) is None:  # vLLM is measuring its memory
+        if not self._is_warm and (kv_cache.numel() or not self._cached):
+            self._warm_up(layer, query, key, value, kv_cache, output)
+        if attn_metadata is None:  # vLLM is measuring its memory, or capturing what lies between attention layers
             return output.zero_()
+        self._serve(layer, query, key, value, kv_cache, attn_metadata, output)
+        return output
+
+    def _warm_up(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, output: Tensor) -> None:
+        """Compiles each operator, on an empty sequence. vLLM's start-up may have no step that needs it."""
+        zeros = functools.partial(query.new_zeros, dtype=torch.int32)
+        step = Step(1, zeros(2), zeros(1), zeros(1, 1), zeros(1), self.attn_type == AttentionType.DECODER, False)
+        if self.dcp_world_size > 1:
+            step.key_ranges, step.causal = zeros(1, 2), False
+        self._serve(layer, query, key, value, pool, step, output)
+        if not envs.VLLM_BATCH_INVARIANT:
+            self._serve(layer, query, key, value, pool, dataclasses.replace(step, decodes=True), output)
+        self._is_warm = True
+
+    def _serve(
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, step: Step, output: Tensor
+    ) -> None:
         rows = step.num_actual_tokens
         query, out = query[:rows], output[:rows]
         if not self._cached:
-            options = {"causal": False, "sinks": self.sinks, **self._options}
+            options = {"causal": False, "scale": self.scale, "sinks": self.sinks, **self._options}
             varlen_attention(query, key[:rows], value[:rows], step.query_start_loc, out=out, **options)
         elif self.dcp_world_size > 1:
             query = get_dcp_group().all_gather(query.contiguous(), dim=1)
-            out.copy_(_shards.joined(*self._attend(layer, query, kv_cache, step, return_lse=True)))
+            out.copy_(_shards.joined(*self._attend(layer, query, pool, step, return_lse=True)))
         else:
-            self._attend(layer, query, kv_cache, step, out=out)
-        return output
+            self._attend(layer, query, pool, step, out=out)
 
     def _attend(self, layer: Any, query: Tensor, pool: Tensor, step: Step, **options: Any) -> Any:
         tensors = query, *self._caches(pool), step.block_table, step.seq_lens
-        options.update(self._options, sinks=self.sinks, **self._scales(layer))
+        options.update(self._options, scale=self.scale, sinks=self.sinks, **self._scales(layer))
         if step.decodes:
             return paged_decode(*tensors, **options)
         return paged_prefill(*tensors, step.query_start_loc, causal=step.causal, key_ranges=step.key_ranges, **options)
