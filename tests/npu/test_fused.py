@@ -99,6 +99,13 @@ def test_one_padded_query_takes_a_full_mask_in_any_mode(backend, shape):
     check(backend, case, sees, **options)
 
 
+@pytest.mark.parametrize("cache", [None, 4])
+@pytest.mark.parametrize("mode", [0, 1])
+def test_one_padded_query_with_rope_takes_its_own_row_of_a_mask(backend, cache, mode):
+    case, mask = Case([1, 1], [37, 20], "BNSD", cache=cache, **MLA), torch.rand(2, 48) < 0.5
+    check(backend, case, lambda b, i, j, n, m: ~mask[b, j], atten_mask=mask, sparse_mode=mode)
+
+
 def test_pse_shift_is_added_beside_a_mask(backend):
     case, shift = Case([4, 7], [9, 20], "BNSD"), randn(1, 4, 7, 20)
     mask = torch.rand(7, 20) < 0.3

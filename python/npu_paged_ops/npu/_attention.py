@@ -132,9 +132,9 @@ class Attention:
         _checks.shape("out", out, self._output_shape(), "query, value and input_layout")
         queries = [_layouts.dense(x.flatten(0, 1)) for x in self._queries]
         masks, first_keys = self.masks, self._first_keys()
-        if self.has_decode_kernel and self._stride == 1 and self.query_rope is None:
-            masks = masks.for_one_query()
-        elif first_keys is not None and masks.sparse_mode == 0:  # the vendor then applies no band
+        if self.has_decode_kernel and self._stride == 1:
+            masks = masks.for_one_query(has_rope=self.query_rope is not None)
+        if first_keys is not None and masks.sparse_mode == 0:  # the vendor then applies no band
             masks = Masks(masks.atten_mask, pse_shift=masks.pse_shift)
         rows = Rows(queries[0], self.batch, self._stride, first_keys, paged=self._paged)
         rule = masks.rule(rows)

@@ -115,12 +115,13 @@ class Masks(NamedTuple):
     next_tokens: int = UNBOUNDED
     pse_shift: Tensor | None = None
 
-    def for_one_query(self) -> "Masks":
-        """The vendor's kernel for S = 1 knows no modes, and takes [B, Skv] too. A compressed mask keeps its meaning."""
-        mask = self.atten_mask
-        if mask is not None and self.sparse_mode >= _TOP_LEFT and _is_compressed(mask):
+    def for_one_query(self, *, has_rope: bool) -> "Masks":
+        """With S = 1 a 2-D mask is [B, Skv], and the mode counts only with rope or a compressed mask."""
+        mask, compressed_mode = self.atten_mask, self.sparse_mode >= _TOP_LEFT
+        if compressed_mode and (has_rope or (mask is not None and _is_compressed(mask))):
             return self
-        return Masks(mask[:, None] if mask is not None and mask.dim() == 2 else mask, pse_shift=self.pse_shift)
+        mask = mask[:, None] if mask is not None and mask.dim() == 2 else mask
+        return self._replace(atten_mask=mask) if has_rope else Masks(mask, pse_shift=self.pse_shift)
 
     def rule(self, rows: Rows) -> Rule:
         self._check(rows.query)
