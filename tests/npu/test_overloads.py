@@ -116,7 +116,7 @@ SERVED = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("overload", [x for x in ENTRIES if not x.startswith("_")])
+@pytest.mark.parametrize("overload", [x for x in ENTRIES if not ENTRIES[x].sizes_workspace])
 def test_an_option_that_we_lack_is_named(overload):
     operator, arguments = ENTRIES[overload].operator(), sample(overload)
     for x in operator._schema.arguments:

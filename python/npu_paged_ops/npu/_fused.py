@@ -99,7 +99,8 @@ def _results(
     query: Tensor, value: Tensor, input_layout: str, num_heads: int, num_key_value_heads: int,
     block_table: Tensor | None, softmax_lse_flag: bool, **others: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    _options.refuse(**{name: others.get(name) for name in ("quant_scale2", "quant_scale_out", "out_dtype")})
+    changes_out = "quant_scale2", "quant_scale_out", "query_dtype", "value_dtype", "out_dtype"  # its dtype or size
+    _options.refuse(**{name: others.get(name) for name in changes_out})
     layout = Layout.parse(input_layout, _LAYOUTS)
     lse = query.new_empty(_lse_shape(query, layout, num_heads) if softmax_lse_flag else [0], dtype=torch.float32)
     return _attention.new_output(query, value, layout, num_heads, num_key_value_heads, block_table), lse
