@@ -9,6 +9,7 @@ import sys
 import threading
 import unittest
 
+import numpy as np
 import torch
 import torch_npu
 
@@ -103,6 +104,30 @@ class Graphs(unittest.TestCase):
         self.assertEqual(result.max().item(), 302)
         self.assertRaisesRegex(RuntimeError, "cpu_update_input", graph.update, each * 2)
         self.assertRaisesRegex(RuntimeError, "auto_dispatch_capture", captured(list)[0].update, each)
+
+    def test_an_update_reads_host_lengths_at_once(self):
+        ramp = Ramp()
+        graph, result = captured(lambda: ramp.attend(3)[0], auto_dispatch_capture=True)
+        for lengths in ([11], np.array([11]), torch.tensor([11])):
+            graph.update(cpu_update_input=[{"actual_seq_lengths_kv": lengths}])
+            lengths[0] = 7
+            graph.replay()
+            self.assertEqual(result.max().item(), 5)
+
+        stream, cache, graph = torch.npu.current_stream(), ramp.cache.view(1, 16, 2, 32), torch.npu.NPUGraph()
+        decode = ramp.query, cache, cache, 2, 4, 1.0, ramp.table
+        with torch.npu.graph(graph):
+            torch.npu.graph_task_group_begin(stream)
+            torch_npu._npu_paged_attention(*decode, torch.tensor([3]), ramp.out)
+            handle = torch.npu.graph_task_group_end(stream)
+        for device, expected in (("cpu", 5), ("npu", 3)):
+            lengths = torch.tensor([11], device=device)
+            torch.npu.graph_task_update_begin(stream, handle)
+            torch_npu._npu_paged_attention(*decode, lengths, ramp.out)
+            torch.npu.graph_task_update_end(stream)
+            lengths[0] = 7
+            graph.replay()
+            self.assertEqual(ramp.out.max().item(), expected)
 
     def test_a_custom_operator_is_recorded_once_with_its_task_group(self):
         ramp, bodies = Ramp(), []

@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 def test_what_engines_do_around_the_operators(backend):
     process = python(*RUN, "--device", backend.device, HERE / "engine_script.py")
     assert_succeeded(process)
-    assert re.search(r"Ran 16 tests.*OK", process.stderr, re.DOTALL)
+    assert re.search(r"Ran 17 tests.*OK", process.stderr, re.DOTALL)
 
 
 @cpu_and_cuda

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from npu_paged_ops._standin import replays
-from npu_paged_ops._standin.recording import Recording, TaskGroup, state
+from npu_paged_ops._standin.recording import Recording, TaskGroup, state, with_lengths_read
 from npu_paged_ops._standin.replays import ExternalEvent, Replay
 
 
@@ -88,7 +88,8 @@ class NPUGraph:
             )
         with replays.progress:
             for (call,), new in zip(groups, itertools.cycle(cpu_update_input)):
-                call.kwargs.update({name: x for name, x in new.items() if name in call.kwargs})
+                known = {name: x for name, x in new.items() if name in call.kwargs}
+                call.kwargs.update(with_lengths_read(call.operator, known))
             self.__event.record()
 
     def pool(self) -> Any:
@@ -122,7 +123,7 @@ def graph_task_group_end(stream: Any) -> TaskGroup:
 
 def graph_task_update_begin(stream: Any, handle: TaskGroup) -> None:
     _synchronize()
-    _begin(Recording())
+    _begin(Recording(is_update=True))
     _update.group = handle
 
 

@@ -1,5 +1,6 @@
 """Turns the operator calls of a capture into steps that a replay makes again."""
 
+import copy
 import functools
 import threading
 from collections.abc import Callable
@@ -48,6 +49,13 @@ def _entry(operator: Any) -> Entry | None:
     return next((x for x in TABLE.get(operator.namespace, ()) if x.operator() is operator), None)
 
 
+def with_lengths_read(operator: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """An update reads the lengths that are on the host at once, so the script may then reuse their memory."""
+    names = () if (entry := _entry(operator)) is None else entry.host_lengths
+    on_host = {name: x for name, x in arguments.items() if name in names and not memory.on_npu(x)}
+    return arguments | {name: x.clone() if isinstance(x, Tensor) else copy.deepcopy(x) for name, x in on_host.items()}
+
+
 class TaskGroup(list[Any]):
     """Steps that an update can replace. Each is a `Call`, or one of an event's."""
 
@@ -58,11 +66,11 @@ class Recording(TorchDispatchMode):
     `before_updated` is called before each call that `NPUGraph.update` can change, which then gets a group of its own.
     """
 
-    def __init__(self, before_updated: Callable[[], None] | None = None) -> None:
+    def __init__(self, before_updated: Callable[[], None] | None = None, *, is_update: bool = False) -> None:
         super().__init__()
         self.groups = [TaskGroup()]
         self.updated: list[TaskGroup] = []
-        self._before_updated = before_updated
+        self._before_updated, self._is_update = before_updated, is_update
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._addresses_taken = 0
         self._reads = reads.Guard()
@@ -93,6 +101,8 @@ class Recording(TorchDispatchMode):
             self.groups += [TaskGroup(), TaskGroup()]
             self.updated.append(self.groups[-2])
             self.updated[-1].append(_held(Call(func, (), entry.bind(args, kwargs), result)))
+        elif self._is_update and entry is not None:
+            self.groups[-1].append(_held(Call(func, (), with_lengths_read(func, entry.bind(args, kwargs)), result)))
         else:
             self.groups[-1].append(_held(call._replace(result=result)))
         return result
