@@ -83,7 +83,8 @@ class Graphs(unittest.TestCase):
         ramp = Ramp()
         graph, result = captured(lambda: ramp.attend_in_a_group(3) or ramp.out[0, 0, 0] * 1)
         graph.replay()
-        for use in (result.item, result.tolist, lambda: result + 1, torch.npu.synchronize, graph.replay):
+        in_lists = lambda: torch.tensor([result]), lambda: torch.Tensor([result])
+        for use in (result.item, result.tolist, lambda: result + 1, *in_lists, torch.npu.synchronize, graph.replay):
             self.assertRaisesRegex(RuntimeError, "still waits for an ExternalEvent", use)
         updating = threading.Timer(0.2, ramp.update, [7])
         updating.start()
@@ -179,6 +180,10 @@ class Graphs(unittest.TestCase):
             lambda y: f"{y}", lambda y: f"{y[0]:.1f}", torch.from_dlpack, lambda y: torch.tensor([[y[0]]]),
             lambda y: y.new_tensor(data=(y[0], 1)), lambda y: torch.nn.functional.one_hot(y.long()),
             lambda y: torch.empty(1).copy_(y).item(), lambda y: (torch.empty(1).copy_(y) + 1).tolist(),
+            lambda y: torch.as_tensor(y, device="cpu"), lambda y: torch.asarray(y, device=torch.device("cpu")),
+            lambda y: torch.tensor(y, device="cpu"), lambda y: host.new_tensor(y, device="cpu"),
+            lambda y: torch.Tensor([y[0]]), lambda y: torch.LongTensor([y[0].long()]), lambda y: y.new([y[0]]),
+            lambda y: y.tensor_split(y.long()), lambda y: torch.tensor_split(y, y.long()),
         )  # fmt: skip
         for mode in (torch.inference_mode, torch.no_grad):
             for read in reads:
@@ -192,6 +197,8 @@ class Graphs(unittest.TestCase):
 
         def work():
             host.copy_(x, non_blocking=True)
+            x.new_tensor([1], device="cpu").item()
+            x.tensor_split(torch.tensor([1]))
             return torch.nn.functional.one_hot(x, 3)[0], torch.as_tensor(x) + 1, copy.deepcopy(x) + 2
 
         graph, results = captured(work)

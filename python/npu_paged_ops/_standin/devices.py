@@ -65,7 +65,7 @@ class _Translation(TorchFunctionMode):
             kwargs["device"] = translate(kwargs["device"], self.device_type)
         if recording.state.recording is not None:
             recording.state.recording.see(func, args, kwargs)
-        with replays.in_stream_order(func, args) if replays.waiting else contextlib.nullcontext():
+        with replays.in_stream_order(func, args, kwargs) if replays.waiting else contextlib.nullcontext():
             return func(*args, **kwargs) if self.device_type == "cuda" else _with_separate_memory(func, args, kwargs)
 
     def _for_compiler(self, x: Any) -> Any:

@@ -8,10 +8,14 @@ from torch import Tensor
 from npu_paged_ops._standin import memory
 
 # No operator shows these.
-METHODS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.cpu, Tensor.__repr__, Tensor.__format__}
+_METHODS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.cpu, Tensor.__repr__, Tensor.__format__}
 # On the CPU the first reads a tensor of its own making, which has no mark. The second gets past the dispatcher.
 _HIDDEN = {Tensor.__contains__, Tensor.__dlpack__}
-_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+# `torch.Tensor([x[0]])` and its typed kin call these with the dispatcher's modes off.
+_NUMBERS = {Tensor.__float__, Tensor.__index__, Tensor.__int__}
+_READS = _METHODS | _HIDDEN | _NUMBERS
+# With the place of the data among their arguments.
+_CONSTRUCTORS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1, Tensor.new: 1}
 _aten = torch.ops.aten
 
 
@@ -22,7 +26,7 @@ class Guard:
         self._filled: dict[int, torch.UntypedStorage] = {}  # by id
 
     def before_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self._refuse(func, _read_by_function(func, args, kwargs))
+        self._refuse(func, read_by_function(func, args, kwargs))
 
     def before_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if _depends_on_values(func, args, kwargs):
@@ -48,15 +52,17 @@ class Guard:
             )
 
 
-def _read_by_function(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def read_by_function(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments whose values one of PyTorch's functions takes to the host."""
     given = [*args, *kwargs.values()]
+    to_host = any(isinstance(x, (str, torch.device)) and str(x) == "cpu" for x in given)
     if func in _CONSTRUCTORS:  # a tensor is copied whole, but a list is read entry by entry
-        return [x for x in given if isinstance(x, (list, tuple))]
+        return [x for x in given[_CONSTRUCTORS[func] :] if to_host or isinstance(x, (list, tuple))]
+    if func in (torch.tensor_split, Tensor.tensor_split):
+        return given[1:]
     if func is torch.nn.functional.one_hot:
         return given if kwargs.get("num_classes", args[1] if len(args) > 1 else -1) == -1 else []
-    to_host = func is Tensor.to and any(isinstance(x, (str, torch.device)) and str(x) == "cpu" for x in given)
-    return given[:1] if to_host or func in METHODS or func in _HIDDEN else []
+    return given[:1] if (to_host and func is Tensor.to) or func in _READS else []
 
 
 def _depends_on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -128,10 +128,10 @@ def _before_using(*values: Any) -> None:
     finish(lambda replay: replay.will_write(held))
 
 
-def in_stream_order(func: Any, args: Any) -> contextlib.AbstractContextManager[Any]:
+def in_stream_order(func: Any, args: Any, kwargs: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
     """For a call made while a replay waits. It must not see what that replay has yet to write."""
     if _thread.replays or state.recording is not None:
         return contextlib.nullcontext()
-    if func in reads.METHODS:
-        _before_using(args)
+    if read := reads.read_by_function(func, args, kwargs):
+        _before_using(read)
     return _AfterReplays()
