@@ -9,6 +9,7 @@ import sys
 import threading
 import unittest
 
+import numpy as np
 import torch
 import torch_npu
 
@@ -82,7 +83,8 @@ class Graphs(unittest.TestCase):
         ramp = Ramp()
         graph, result = captured(lambda: ramp.attend_in_a_group(3) or ramp.out[0, 0, 0] * 1)
         graph.replay()
-        for use in (result.item, result.tolist, lambda: result + 1, torch.npu.synchronize, graph.replay):
+        in_lists = lambda: torch.tensor([result]), lambda: torch.Tensor([result])
+        for use in (result.item, result.tolist, lambda: result + 1, *in_lists, torch.npu.synchronize, graph.replay):
             self.assertRaisesRegex(RuntimeError, "still waits for an ExternalEvent", use)
         updating = threading.Timer(0.2, ramp.update, [7])
         updating.start()
@@ -103,6 +105,30 @@ class Graphs(unittest.TestCase):
         self.assertEqual(result.max().item(), 302)
         self.assertRaisesRegex(RuntimeError, "cpu_update_input", graph.update, each * 2)
         self.assertRaisesRegex(RuntimeError, "auto_dispatch_capture", captured(list)[0].update, each)
+
+    def test_an_update_reads_host_lengths_at_once(self):
+        ramp = Ramp()
+        graph, result = captured(lambda: ramp.attend(3)[0], auto_dispatch_capture=True)
+        for lengths in ([11], np.array([11]), torch.tensor([11])):
+            graph.update(cpu_update_input=[{"actual_seq_lengths_kv": lengths}])
+            lengths[0] = 7
+            graph.replay()
+            self.assertEqual(result.max().item(), 5)
+
+        stream, cache, graph = torch.npu.current_stream(), ramp.cache.view(1, 16, 2, 32), torch.npu.NPUGraph()
+        decode = ramp.query, cache, cache, 2, 4, 1.0, ramp.table
+        with torch.npu.graph(graph):
+            torch.npu.graph_task_group_begin(stream)
+            torch_npu._npu_paged_attention(*decode, torch.tensor([3]), ramp.out)
+            handle = torch.npu.graph_task_group_end(stream)
+        for device, expected in (("cpu", 5), ("npu", 3)):
+            lengths = torch.tensor([11], device=device)
+            torch.npu.graph_task_update_begin(stream, handle)
+            torch_npu._npu_paged_attention(*decode, lengths, ramp.out)
+            torch.npu.graph_task_update_end(stream)
+            lengths[0] = 7
+            graph.replay()
+            self.assertEqual(ramp.out.max().item(), expected)
 
     def test_a_custom_operator_is_recorded_once_with_its_task_group(self):
         ramp, bodies = Ramp(), []
@@ -154,6 +180,10 @@ class Graphs(unittest.TestCase):
             lambda y: f"{y}", lambda y: f"{y[0]:.1f}", torch.from_dlpack, lambda y: torch.tensor([[y[0]]]),
             lambda y: y.new_tensor(data=(y[0], 1)), lambda y: torch.nn.functional.one_hot(y.long()),
             lambda y: torch.empty(1).copy_(y).item(), lambda y: (torch.empty(1).copy_(y) + 1).tolist(),
+            lambda y: torch.as_tensor(y, device="cpu"), lambda y: torch.asarray(y, device=torch.device("cpu")),
+            lambda y: torch.tensor(y, device="cpu"), lambda y: host.new_tensor(y, device="cpu"),
+            lambda y: torch.Tensor([y[0]]), lambda y: torch.LongTensor([y[0].long()]), lambda y: y.new([y[0]]),
+            lambda y: y.tensor_split(y.long()), lambda y: torch.tensor_split(y, y.long()),
         )  # fmt: skip
         for mode in (torch.inference_mode, torch.no_grad):
             for read in reads:
@@ -167,6 +197,8 @@ class Graphs(unittest.TestCase):
 
         def work():
             host.copy_(x, non_blocking=True)
+            x.new_tensor([1], device="cpu").item()
+            x.tensor_split(torch.tensor([1]))
             return torch.nn.functional.one_hot(x, 3)[0], torch.as_tensor(x) + 1, copy.deepcopy(x) + 2
 
         graph, results = captured(work)
