@@ -13,14 +13,17 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch.export import Dim
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import npu_paged_ops as ops
 from benchmarks.memory import peak_bytes
-from npu_paged_ops import atb
+from npu_paged_ops import atb, npu
 from tests import oracle
+from tests.atb import test_tracing
 from tests.backend import F8, F16, Mirror, never, only
 from tests.calls import WRITTEN, assert_right, snapshot, valid_call
 from tests.cases import D, ints, randn, rope_tables
+from tests.npu import test_overloads
 
 pytestmark = never("interpreter")
 
@@ -229,6 +232,37 @@ def test_every_written_tensor_at_other_offsets(backend, operator, inside):
             oracle.assert_same_bits(neighbour, old[layer, :, 0])
             old[layer, :, 1] = pool[layer, :, 1]
             oracle.assert_same_bits(pool, old)
+
+
+WRITERS = [  # PyTorch cannot compile those that return a marked argument
+    *((x, test_tracing.sample) for x in atb._ADAPTERS if x.overload in test_tracing.WORKING and not x.returns),
+    *((x, test_overloads.sample) for x in npu._ADAPTERS if x.unmarked or not x.returns),
+]
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["views", "split inside"])
+@pytest.mark.parametrize(("entry", "sample"), WRITERS, ids=[entry.overload for entry, _ in WRITERS])
+def test_the_vendors_names_write_where_an_eager_call_does(entry, sample, inside):
+    """What they write lies side by side in a layer's rows, as the query and the key do after a fused projection."""
+    operator, arguments = entry.operator(), sample(entry.overload)
+    written, tree = tree_flatten({name: arguments[name] for name in entry.written if name in arguments})
+    rows = 1 if "out" in entry.written else len(written[0])  # an LSE, and a list of outputs, must be contiguous
+    widths = [x.numel() // rows for x in written]
+
+    def split(layers):
+        return [layers[x.dtype].split(widths, 1)[i].view(x.shape) for i, x in enumerate(written)]
+
+    def function(parts):
+        operator(**arguments | tree_unflatten(split(parts) if inside else parts, tree))
+
+    pools = {x.dtype: randn(3, rows, sum(widths), dtype=x.dtype) for x in written}
+    expected, compiled = snapshot(pools), torch.compile(function, backend="aot_eager", fullgraph=True)
+    for layer in (1, 0, 2):
+        for call, these in (function, expected), (compiled, pools):
+            layers = {dtype: pool[layer] for dtype, pool in these.items()}
+            call(layers if inside else split(layers))
+        for dtype, pool in pools.items():
+            oracle.assert_same_bits(pool, expected[dtype])
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

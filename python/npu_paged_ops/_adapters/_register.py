@@ -58,3 +58,4 @@ def _show_writes(library: torch.library.Library, entry: Entry) -> None:
             return entry.traced(**entry.bind(args, kwargs))  # type: ignore[misc]
 
     torch.library.register_torch_dispatch(entry.operator(), FunctionalTensorMode, when_functionalized, lib=library)
+    _compile.watch_inputs(entry.operator(), entry.unmarked)

@@ -42,8 +42,9 @@ def note_written(tensors: Sequence[Tensor], twin: Any) -> None:
         tracer.output.add_graph_finalizer(finalizer := _Finalizer(tracer.output, tracer.one_graph))
     finalizer.written.update(x.untyped_storage() for x in tensors)
     finalizer.dtypes.update(x.dtype for x in tensors)
-    finalizer.schemas.add(str(twin._schema))
-    _spare_analysis(twin)
+    if twin is not None:
+        finalizer.schemas.add(str(twin._schema))
+        _spare_analysis(twin)
 
 
 @functools.cache
