@@ -143,8 +143,8 @@ def sparse_mla(
             s = q_nope[t].double() @ latents.T
             if q_rope is not None:
                 s = s + q_rope[t].double() @ rope_cache[at].double().T
-            lse[t] = torch.logaddexp((scale * s).logsumexp(-1), sink)
-            weights = torch.exp(scale * s - lse[t, :, None])
+            scores = torch.cat([scale * s, sink[:, None]], 1)
+            lse[t], weights = scores.logsumexp(1), scores.softmax(1)[:, :-1]
             out[t], mass[t] = weights @ latents, weights @ latents.abs()
     return Attention(out, lse, mass)
 

@@ -32,6 +32,8 @@ class Kernel(NamedTuple):
     float8: bool = False
     batch_invariant: bool = False
     k_scale: bool = False
+    sparse: bool = False
+    unpaged: bool = False
 
     @property
     def cache_dtype(self):
@@ -64,6 +66,10 @@ KERNELS = {
     "mla-several-float16": Kernel(True, F16, ROPE, LATENT),
     "mla-64-float16": Kernel(False, F16, 64, 512, heads=64),
     "mla-64-bfloat16": Kernel(False, BF16, 64, 512, heads=64),
+    "mla-float8-bfloat16": Kernel(False, BF16, ROPE, LATENT, float8=True),
+    "sparse-float16": Kernel(True, F16, ROPE, LATENT, sparse=True),
+    "sparse-float8-bfloat16": Kernel(False, BF16, ROPE, LATENT, float8=True, sparse=True),
+    "unpaged-float16": Kernel(True, F16, unpaged=True),
 }
 WITH_OPTIONS = ("decode-float16", "prefill-float16", "prefill-bfloat16")  # each option is one more compilation on a GPU
 FLOAT16_WEIGHTS = [name for name, kernel in KERNELS.items() if kernel.dtype == F16 or kernel.float8]
@@ -96,6 +102,15 @@ def case_of(kernel, query, keys, values, table, lengths, **options):
     if kernel.k_scale:
         case["k_scale"] = torch.ones(2)
     query = pad(query.flatten(0, 1), (0, kernel.d - query.shape[3])).to(kernel.dtype)
+    if kernel.unpaged:
+        key, value = oracle.paged_cache_load(keys, values, table, lengths)
+        case = {"query": query, "key": key, "value": value, "cu_seqlens_q": case["cu_seqlens_q"], "causal": True}
+        return case | {"cu_seqlens_k": offsets(lengths.tolist())} | options
+    if kernel.sparse:  # each query lists the keys up to its own
+        queries, positions = len(query) // len(lengths), torch.arange(int(lengths.max()))
+        own = (lengths[:, None] + torch.arange(-queries, 0)).view(-1, 1)
+        case["indices"] = positions.where(positions <= own, -1).int()
+        del case["batch_invariant"]
     if kernel.latent:
         q_nope = query.new_zeros(*query.shape[:2], kernel.latent)
         return case | {"q_nope": q_nope, "q_rope": query, "latent_cache": values, "rope_cache": keys} | options
@@ -106,8 +121,8 @@ def results(backend, case):
     """`(out, lse)` of the batch. A GPU splits its contexts, so there also of the first and last of many copies."""
     out, lse = attend(backend, case)
     yield out, lse
-    if backend.name == "cuda":
-        by_row = case.keys() & {"query", "q_nope", "q_rope", "block_table", "context_lens"}
+    if backend.name == "cuda" and "block_table" in case:  # the copies share their pages
+        by_row = case.keys() & {"query", "q_nope", "q_rope", "block_table", "context_lens", "indices"}
         many = {name: torch.cat([case[name]] * COPIES) for name in by_row}
         if "cu_seqlens_q" in case:
             many["cu_seqlens_q"] = offsets(case["cu_seqlens_q"].diff().tolist() * COPIES)
