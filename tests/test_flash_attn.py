@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from npu_paged_ops import flash_attn
+from npu_paged_ops.ops import _operator
 from tests import oracle
 from tests.calls import assert_unchanged, snapshot
 from tests.cases import D, attention_case, ints, offsets, randn, rope_tables, spaced
@@ -135,19 +136,30 @@ def test_kvcache_skips_padding_on_the_left(backend, queries, masks):
 @pytest.mark.parametrize("length", [None, 7, np.int64(7), torch.tensor(7)], ids=repr)
 def test_kvcache_with_one_length_for_all(length):
     q, (k, v) = randn(2, 2, 2, D), randn(2, 2, 9, 1, D)
-    out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=length)
+    out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, cache_batch_idx=ints([0, 1]))
     oracle.assert_attention(out.flatten(0, 1), expected_of(q, k[:, :length], v[:, :length]))
+
+
+def test_a_cache_that_grows_needs_no_new_kernel(backend):
+    """Only a new family of signatures compiles. The cache has a row to spare."""
+    _operator.forget_signatures()
+    for length in range(5, 9):
+        q, (k, v), masks = randn(2, 1, 2, D), randn(2, 3, length, 1, D), {"window_size": (5, 0)}
+        result = backend.call(flash_attn.flash_attn_with_kvcache, q, k, v, **masks, return_softmax_lse=True)
+        assert_batch(result, q, expected_of(q, k[:2], v[:2], **masks))
+    assert sum(signatures._family_count for signatures in _operator._SIGNATURES) == 1
 
 
 @pytest.mark.parametrize("function", ["flash_attn_func", "flash_attn_with_kvcache"])
 @pytest.mark.parametrize("queries", [1, 3])
 def test_slopes_for_each_sequence(backend, function, queries):
     q, (k, v), slopes = randn(3, queries, 2, D), randn(2, 3, 9, 1, D), torch.rand(3, 2)
-    out = backend.call(getattr(flash_attn, function), q, k, v, alibi_slopes=slopes)
+    lengths = {} if function == "flash_attn_func" else {"cache_seqlens": 9}
+    out = backend.call(getattr(flash_attn, function), q, k, v, alibi_slopes=slopes, **lengths)
     for b in range(3):
         oracle.assert_attention(out[b], expected_of([q[b]], [k[b]], [v[b]], alibi_slopes=slopes[b]))
     with pytest.raises(ValueError, match="alibi_slopes"):
-        getattr(flash_attn, function)(q, k, v, alibi_slopes=slopes[:2])
+        getattr(flash_attn, function)(q, k, v, alibi_slopes=slopes[:2], **lengths)
 
 
 def small_kvcache_call():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_paged_ops.flash_attn._attention import flash_attn_func
 from npu_paged_ops.flash_attn._options import Sides, alibi_options, by_sequence, even_offsets, packed, score_options
 from npu_paged_ops.ops import _arguments, _checks
 from npu_paged_ops.ops.attention import attend, rehearse
@@ -47,6 +48,16 @@ def flash_attn_with_kvcache(
     if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
         raise ValueError("rotary_cos and rotary_sin must come together, and with k and v")
     table, sides = _table(q, k_cache, block_table, cache_batch_idx), Sides.of(causal, window_size)
+    whole = all(x is None for x in (cache_seqlens, cache_batch_idx, cache_leftpad, block_table))
+    if whole and k_cache.dtype == v_cache.dtype == q.dtype:  # such caches grow, and each page size would compile
+        _checks.rank("v_cache", v_cache, "blocks, tokens, Hk, Dv")
+        _checks.shape("v_cache", v_cache, (*k_cache.shape[:3], v_cache.shape[3]), "k_cache")
+        result = flash_attn_func(
+            q, k_cache[:batch], v_cache[:batch], softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+            softcap=softcap, alibi_slopes=alibi_slopes, return_attn_probs=return_softmax_lse,
+        )  # fmt: skip
+        return result[:2] if return_softmax_lse else result
+
     capacity = table.shape[1] * k_cache.shape[1]
     lengths = _lengths(q, capacity if cache_seqlens is None else cache_seqlens)
     first_keys = None if cache_leftpad is None else _per_sequence("cache_leftpad", cache_leftpad, q)
