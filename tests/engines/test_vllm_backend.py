@@ -73,6 +73,14 @@ def test_chunked_prefill_and_cached_prefixes(vllm, start, kind):
     assert_agrees(model, outputs)
 
 
+def test_a_model_in_transformers_own_code(vllm, start):
+    """vLLM gives such a layer its scale only after building it, and Granite's is not the default."""
+    model = random_model("granite", max_position_embeddings=512, attention_multiplier=0.05)
+    outputs = generate(vllm, start(model, model_impl="transformers"), random_prompts(5, 45))
+    model.model.do_not_compile = True  # vLLM has wrapped its class, which now asks
+    assert_agrees(model, outputs)
+
+
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
 @pytest.mark.parametrize("kind", ["grouped", "mla"])
 def test_no_request_needs_a_new_kernel(vllm, start, kind, cache):
