@@ -12,6 +12,7 @@ from npu_paged_ops.ops import _operator
 from tests import oracle
 from tests.calls import assert_unchanged, snapshot
 from tests.cases import D, attention_case, ints, offsets, randn, rope_tables, spaced
+from tests.test_compiled_pools import Calling
 
 SIDES = pytest.mark.parametrize(
     ("causal", "window_size"),
@@ -251,6 +252,19 @@ def test_an_append_compiles():
     out = torch.compile(flash_attn.flash_attn_with_kvcache, backend="aot_eager", fullgraph=True)(**compiled)
     oracle.assert_same_bits(out, flash_attn.flash_attn_with_kvcache(**case))
     assert_unchanged(compiled, case)
+
+
+def test_an_append_exports_with_any_block_count():
+    def paged(blocks):
+        caches = {name: randn(blocks, 8, 2, D) for name in ("k_cache", "v_cache")}
+        return small_kvcache_call() | caches | {"block_table": ints([[blocks - 1], [0]])}
+
+    case, blocks = paged(7), torch.export.Dim("blocks", min=2)
+    shapes = {name: {0: blocks} if name.endswith("_cache") else None for name in case}
+    program = torch.export.export(Calling(flash_attn.flash_attn_with_kvcache), (paged(4),), dynamic_shapes=[shapes])
+    exported = snapshot(case)
+    oracle.assert_same_bits(program.module()(exported), flash_attn.flash_attn_with_kvcache(**case))
+    assert_unchanged(exported, case)
 
 
 def test_dropout_and_gradients_are_refused():

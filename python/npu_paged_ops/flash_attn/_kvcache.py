@@ -137,7 +137,7 @@ def _slots(table: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
     the cache, which no store writes."""
     blocks, page = cache.shape[:2]
     width, columns = table.shape[1], positions // page
-    ids = torch.nn.functional.pad(table.long(), (0, 1), value=blocks)
+    ids = torch.nn.functional.pad(table.long(), (0, 1), value=-1)
     ids = ids.gather(1, torch.where((columns >= 0) & (columns < width), columns, width))
     slots = torch.where((ids >= 0) & (ids < blocks), ids, blocks) * page + positions % page
     return slots.masked_fill_(positions < 0, -1).flatten()
