@@ -265,6 +265,23 @@ def test_the_vendors_names_write_where_an_eager_call_does(entry, sample, inside)
             oracle.assert_same_bits(pool, expected[dtype])
 
 
+def test_inductor_writes_nz_mla_caches_in_place():
+    """The adapter takes its own views of them, inside a call that PyTorch is already functionalizing."""
+    kv, cos, sin = (randn(2, 1, 1, size).sign() for size in (64, 32, 32))  # so that no rounding is near a tie
+    gamma, slots = randn(32), torch.tensor([1, 40])
+
+    def function(layer):
+        npu.npu_kv_rmsnorm_rope_cache(kv, gamma, cos, sin, slots, *layer.unbind(), cache_mode="PA_NZ")
+
+    pool, compiled = randn(3, 2, 100, 16, 1, 32), torch.compile(function, fullgraph=True)
+    expected = pool.clone()
+    for layer in (1, 0, 2):
+        function(expected[layer])
+        compiled(pool[layer])
+    oracle.assert_same_bits(pool, expected)
+    assert peak_bytes("cpu", functools.partial(compiled, pool[1])) < pool[1].nbytes / 4
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @never("ascend")
 def test_inductor_copies_an_input_from_its_own_offset(backend, dynamic):

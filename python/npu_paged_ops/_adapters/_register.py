@@ -54,7 +54,7 @@ def _show_writes(library: torch.library.Library, entry: Entry) -> None:
     def when_functionalized(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if on_an_npu(args):
             return mode.__torch_dispatch__(func, types, args, kwargs)
-        with mode:
+        with torch.overrides.enable_reentrant_dispatch(), mode:  # or a view that it takes would not know its base
             return entry.traced(**entry.bind(args, kwargs))  # type: ignore[misc]
 
     torch.library.register_torch_dispatch(entry.operator(), FunctionalTensorMode, when_functionalized, lib=library)
