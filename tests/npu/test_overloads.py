@@ -98,6 +98,27 @@ def test_a_compiled_call_gives_and_writes_the_same(overload, uses_results):
             oracle.assert_same_bits(actual, expected)
 
 
+@pytest.mark.parametrize(
+    ("overload", "batched"),
+    [
+        ("npu_rotary_mul", ["input", "r1", "r2"]),
+        ("npu_apply_rotary_pos_emb", ["query", "key", "cos", "sin"]),
+        ("npu_kv_rmsnorm_rope_cache", ["kv", "cos", "sin", "index"]),
+        ("npu_scatter_pa_kv_cache", ["key", "value", "slot_mapping"]),
+        (FUSED, ["query", "block_table"]),
+    ],
+)
+def test_an_unbacked_batch_size(overload, batched):
+    operator, arguments = ENTRIES[overload].operator(), sample(overload)
+    copies = tree_map_only(torch.Tensor, torch.clone, arguments)
+    for name in batched:
+        torch._dynamo.decorators.mark_unbacked(copies[name], 0)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: operator(**x), backend="aot_eager", fullgraph=True)(copies)
+    for actual, expected in zip(tensors((compiled, copies)), tensors((operator(**arguments), arguments)), strict=True):
+        oracle.assert_same_bits(actual, expected)
+
+
 # The vendor reads these only for accuracy, for dropout, or to save work.
 IDLE = {"inner_precise", "workspace", "gen_mask_parallel", "sync", "seed", "offset", "is_output_kv"}
 SERVED = {

@@ -25,7 +25,8 @@ def turned(name: str, x: Tensor, tables: dict[str, Tensor], rotary_mode: str = "
     for table_name, table in tables.items():
         _checks.dtype(table_name, table, _checks.DATA_DTYPES)
         sizes = zip(reversed(table.shape), reversed(x.shape), strict=False)
-        if table.dim() > x.dim() or table.shape[-1:] != x.shape[-1:] or any(a != b and a != 1 for a, b in sizes):
+        clashes = any(_checks.surely(a != b) and _checks.surely(a != 1) for a, b in sizes)
+        if table.dim() > x.dim() or table.shape[-1:] != x.shape[-1:] or clashes:
             raise ValueError(f"{table_name} must broadcast to {name}, {list(x.shape)}, got {list(table.shape)}")
     cos, sin = tables.values()
     axis = -2 if rotary_mode == "half" else -1
