@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from npu_paged_ops import atb
 from tests import oracle
@@ -116,6 +117,15 @@ def test_prefix_encoder_is_causal_by_default_and_allocates_like_its_query(backen
     out = call(backend, atb.npu_self_attention_prefix_encoder, encoder_call(case) | {"query": query})
     assert out.shape == query.shape
     oracle.assert_attention(out.view(52, 4, -1), oracle.paged_prefill(**case))
+
+
+@pytest.mark.parametrize(("cache_axes", "kv_headnum"), [(3, 2), (4, 2), (4, 1)])
+def test_prefix_encoder_traces_with_the_head_size_of_its_cache(cache_axes, kv_headnum):
+    """op-plugin's own test traces a call whose `kv_headnum` is not that of its caches."""
+    arguments = encoder_call(paged_call(KEYS, QUERIES)[0]) | {"kv_headnum": kv_headnum}
+    caches = {name: arguments[name].flatten(cache_axes - 1) for name in ("key", "value")}
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert atb.npu_self_attention_prefix_encoder(**arguments | caches).shape == arguments["query"].shape
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def prefix_v2(kernel_type: int, mask_type: int, **call: Any) -> None:
 def _encoded(query: Tensor, value: Tensor, q_headnum: int, kv_headnum: int, **_: Any) -> Tensor:
     """As many axes as the query, with the value's head size."""
     heads = query.shape[1] if query.dim() == 3 else max(q_headnum, 1)
-    size = value.shape[2:].numel() // max(kv_headnum or heads, 1)
+    size = value.shape[3] if value.dim() == 4 else value.shape[2:].numel() // max(kv_headnum or heads, 1)
     return query.new_empty((*query.shape[:2], size) if query.dim() == 3 else (*query.shape[:1], heads * size))
 
 
