@@ -11,7 +11,7 @@ from ...runtime.driver import SWIZZLE_BYTES, Boxes
 from ...runtime.gpu import Gpu
 from ...runtime.plan import Kernel, Plan, Work, is_aligned
 from ...settings import cdiv
-from ..problem import Constants, plan_schedule
+from ..problem import Constants, Schedule, plan_schedule
 from ..results import join_kernel, join_lanes
 from . import work_list
 from .join import join_work
@@ -20,6 +20,7 @@ from .prefill import prefill
 
 _SPLIT_WAVES = 4  # the scratch has room for this many full pieces an SM
 _LEAST_SPLIT = 512  # keys; no shorter context repays the launch of a join
+_MOST_LIST_SPLITS = 32
 _LEG_KEYS = 1 << 14
 
 
@@ -38,6 +39,7 @@ class _Constants(_Shape, Constants):
     rough_tanh: bool
     bfloat16: bool  # the dtype of the weights, and of V in its ring; or else float16
     recast: bool  # see `recast_queries`
+    widened: bool  # see `widen_half`
     overlapping: bool  # see `column_start`
     invariant: bool
     optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
@@ -63,13 +65,15 @@ def _prefill_shape(d: int, value_width: int, float8: bool) -> _Shape:
 
 
 def _constants(call: AttentionProblem, c: Constants) -> _Constants:
-    is_mla, float8 = call.rope_cache is not None, call.key_cache.itemsize == 1
-    bfloat16 = call.value_cache.dtype == torch.bfloat16
+    is_mla, float8 = call.is_mla, call.key_cache.itemsize == 1
+    bfloat16 = (call.query if is_mla else call.value_cache).dtype == torch.bfloat16
     value_width = c.dv if is_mla else min(max(c.dv_padded, 64), 256)
     shape = _Shape(1, 64, 0, 0, 0, 3.0) if is_mla else _prefill_shape(c.d, value_width, float8)
     # Small boxes keep the rows to clean few, which counts in MLA's KV tiles: they are a third of shared memory.
     box = min(16 if is_mla else 64, shape.keys)
-    if call.key is None:
+    if is_mla and (float8 or call.indices is not None or call.rope_cache is None):
+        box = 1
+    elif call.key is None:
         box = (
             math.gcd(c.page, box)
             if c.page % 8 == 0 and is_aligned(call.key_cache) and is_aligned(call.value_cache)
@@ -82,13 +86,14 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         **vars(shape),
         rough_tanh=c.capped and bfloat16 and call.lse is None,
         bfloat16=bfloat16,
-        recast=float8 and call.query.dtype == torch.bfloat16,
+        recast=float8 and call.query.dtype == torch.bfloat16 and not is_mla,
+        widened=float8 and is_mla,
         overlapping=box > 1 and not float8,
         invariant=call.batch_invariant,
         optimistic=optimistic,
         rows=64 * shape.consumers,
         early_keys=0 if shape.consumers == 3 else shape.keys * (3 if optimistic else 4) // 8,
-        leg_steps=_LEG_KEYS // shape.keys if float8 else 0,
+        leg_steps=_LEG_KEYS // shape.keys if float8 and not is_mla else 0,
         box=box,
         value_width=value_width,
         passes=cdiv(c.dv, value_width),
@@ -107,14 +112,36 @@ def _maps(call: AttentionProblem, box: int) -> list[tuple[str, Boxes]]:
 
 
 def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
-    is_mla = call.rope_cache is not None
-    c, sms, join_rows = _constants(call, Constants.of(call, gpu)), gpu.sms, work_list.JOIN_ROWS.value
+    c = _constants(call, Constants.of(call, gpu))
+    attend = Kernel(mla if call.is_mla else prefill, c, warps=4, maps=_maps(call, c.box), may_stream=c.box > 1)
+    kernels = [attend, join_kernel(join_work, c, warps=work_list.JOIN_ROWS.value)]
+    schedule = _listed_work(kernels, c, gpu, call.is_mla) if call.indices is None else _lists(kernels, c, gpu)
+    return plan_schedule(call, gpu, schedule)
+
+
+def _lists(kernels: list[Kernel], c: _Constants, gpu: Gpu) -> Schedule:
+    def work(n: dict[str, int]) -> Work:
+        rows, tiles, steps = n["query_rows"], n["tokens"] * cdiv(c.group, c.rows), cdiv(n["list_size"], c.keys)
+
+        def time(splits: int) -> float:
+            return cdiv(tiles * splits, gpu.sms) * (cdiv(steps, splits) + 1 + (splits > 1) * c.piece_cost)
+
+        most_splits = min(steps, _SPLIT_WAVES * gpu.sms // max(tiles, 1), _MOST_LIST_SPLITS)
+        splits = min(range(1, most_splits + 1), key=time, default=1)
+        pieces, lanes = rows * splits * (splits > 1), join_lanes(rows, c.dv, gpu)
+        n |= {"splits": splits, "most_items": tiles * splits, "pieces": pieces, "lanes": lanes}
+        joiners = min(cdiv(rows, work_list.JOIN_ROWS.value), pieces, 2 * gpu.sms // lanes) * lanes
+        return Work(
+            n, [min(tiles * splits, gpu.sms), joiners], pieces and pieces * (c.dv + 2) + work_list.ENTRIES.value
+        )
+
+    return kernels, work
+
+
+def _listed_work(kernels: list[Kernel], c: _Constants, gpu: Gpu, is_mla: bool) -> Schedule:
+    sms, join_rows = gpu.sms, work_list.JOIN_ROWS.value
     listing = work_list.Constants(*(getattr(c, field.name) for field in fields(work_list.Constants)))
-    kernels = [
-        Kernel(work_list.list_work, listing, warps=4, tensors=("context_lens", "cu_seqlens_q", "cu_seqlens_k")),
-        Kernel(mla if is_mla else prefill, c, warps=4, maps=_maps(call, c.box), may_stream=c.box > 1),
-        join_kernel(join_work, c, warps=join_rows),
-    ]
+    lister = Kernel(work_list.list_work, listing, warps=4, tensors=("context_lens", "cu_seqlens_q", "cu_seqlens_k"))
 
     def work(n: dict[str, int]) -> Work:
         batch, tokens, rows = n["batch"], n["tokens"], n["query_rows"]
@@ -136,4 +163,4 @@ def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
         programs = [min(tokens, 1), min(most_items * c.passes, sms), joiners]
         return Work(n, programs, pieces * (c.dv + 2) + list_size + legs)
 
-    return plan_schedule(call, gpu, (kernels, work))
+    return [lister, *kernels], work
