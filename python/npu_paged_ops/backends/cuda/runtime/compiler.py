@@ -22,7 +22,6 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from .driver import SWIZZLE_BYTES
 from .gpu import Gpu
 
 RELEASE = ".".join(triton.__version__.split(".")[:2])
@@ -118,7 +117,8 @@ def _source(kernel: Any, signature: Signature) -> Any:
     for i in range(4 + len(signature.maps), len(kernel.arg_names)):  # a kernel may do without its maps
         arguments[kernel.arg_names[i]], fixed[i,] = "constexpr", None
     for name, (element, box) in zip(kernel.arg_names[4:], signature.maps, strict=False):
-        layout = NVMMASharedLayout(SWIZZLE_BYTES, tl.dtype(element).primitive_bitwidth, rank=len(box))
+        bits = tl.dtype(element).primitive_bitwidth
+        layout = NVMMASharedLayout(box[-1] * bits // 8, bits, rank=len(box))
         arguments[name] = f"tensordesc<{element}{list(box)},{layout!r}>"
     return GluonASTSource(kernel, arguments, fixed, hints)
 

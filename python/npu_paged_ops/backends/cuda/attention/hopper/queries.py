@@ -25,7 +25,7 @@ def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.cons
             for i in range(rolled(ROWS // 8)):
                 pointers, exists = row_pointers(t.query, s.query, tile, consumer * ROWS + i * 8 + rows, C)
                 for j in gl.static_range((C.d + WIDTH - 1) // WIDTH):
-                    own = column_start(j * WIDTH, C.d, C) + channels
+                    own = column_start(j * WIDTH, WIDTH, C.d, C) + channels
                     target, source = column_runs(ring, slot, j, 8, i), pointers + own
                     wanted = exists if (j + 1) * WIDTH <= C.d else exists & (own >= j * WIDTH) & (own < C.d)
                     if t.k_scale is not None and tile.factor_bits < 0:

@@ -48,6 +48,8 @@ class _Constants(_Shape, Constants):
     leg_steps: int  # the most that one accumulator sums; 0 for any number
     box: int  # keys in one copy
     value_width: int  # channels of V in an accumulator
+    key_tail: int  # see `_tail`
+    value_tail: int  # beside `value_width`
     passes: int  # over a tile's keys, each for `value_width` channels
     wide_stores: bool  # lanes exchange their results, through 2 KB of shared memory a consumer
     product_width: int  # and in one wgmma
@@ -62,6 +64,11 @@ def _prefill_shape(d: int, value_width: int, float8: bool) -> _Shape:
     if d <= 192 and value_width <= 128:
         return _Shape(2, 64, 3, 1, 2, 4.0) if float8 else _Shape(2, 128, 2, 1, 0, 2.0)
     return _Shape(2, 64 if d <= 256 else 32, 2, 1, int(float8), 4.0)
+
+
+def _tail(size: int) -> int:
+    """A head that passes 64 channels by little keeps the rest in a narrow buffer, and product, of its own."""
+    return 16 * cdiv(size % 64, 16) if 64 < size <= 96 else 0
 
 
 def _constants(call: AttentionProblem, c: Constants) -> _Constants:
@@ -81,6 +88,8 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         )
     # With three consumers a second look at the scores would spill; with a wider V it saves nothing.
     optimistic = bfloat16 and value_width <= 128 and shape.consumers == 2 and not call.batch_invariant
+    key_tail, value_tail = (_tail(size) if box > 1 or float8 else 0 for size in (c.d, c.dv))
+    passes, value_width = cdiv(c.dv, value_width), value_width // 2 if value_tail else value_width
     return _Constants(
         **vars(c),
         **vars(shape),
@@ -96,24 +105,31 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         leg_steps=_LEG_KEYS // shape.keys if float8 and not is_mla else 0,
         box=box,
         value_width=value_width,
-        passes=cdiv(c.dv, value_width),
+        key_tail=key_tail,
+        value_tail=value_tail,
+        passes=passes,
         wide_stores=not float8 and c.d <= 448,
         product_width=min(value_width, 128 if float8 else 256),  # ptxas refuses 256 in a program of 16 warps
     )
 
 
-def _maps(call: AttentionProblem, box: int) -> list[tuple[str, Boxes]]:
-    """The tensors that TMA reads."""
-    width = SWIZZLE_BYTES // call.key_cache.itemsize
-    if call.key is not None:
-        return [(name, Boxes.of(getattr(call, name), (box, 1, width))) for name in ("key", "value")]
-    names = ("key_cache", "value_cache" if call.rope_cache is None else "rope_cache") if box > 1 else ()
-    return [(name, Boxes.of(getattr(call, name), (1, box, 1, width))) for name in names]
+def _maps(call: AttentionProblem, c: _Constants) -> list[tuple[str, Boxes]]:
+    """The tensors that TMA reads, and then the same again for their tails."""
+    if c.box == 1:
+        return []
+    names = ("key_cache", "rope_cache" if call.is_mla else "value_cache") if call.key is None else ("key", "value")
+    rows = (1, c.box, 1) if call.key is None else (c.box, 1)
+    widths = [SWIZZLE_BYTES // call.key_cache.itemsize] * 2
+    if (c.key_tail or c.value_tail) and not c.float8_stages:
+        widths += [c.key_tail or 16, c.value_tail or 16]
+    return [
+        (name, Boxes.of(getattr(call, name), (*rows, width))) for name, width in zip(names * 2, widths, strict=False)
+    ]
 
 
 def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     c = _constants(call, Constants.of(call, gpu))
-    attend = Kernel(mla if call.is_mla else prefill, c, warps=4, maps=_maps(call, c.box), may_stream=c.box > 1)
+    attend = Kernel(mla if call.is_mla else prefill, c, warps=4, maps=_maps(call, c), may_stream=c.box > 1)
     kernels = [attend, join_kernel(join_work, c, warps=work_list.JOIN_ROWS.value)]
     schedule = _listed_work(kernels, c, gpu, call.is_mla) if call.indices is None else _lists(kernels, c, gpu)
     return plan_schedule(call, gpu, schedule)
@@ -159,7 +175,7 @@ def _listed_work(kernels: list[Kernel], c: _Constants, gpu: Gpu, is_mla: bool) -
         n |= {"sms": sms, "pieces": pieces, "most_items": most_items, "lanes": lanes, "streaming": streaming}
         joiners = min(rows // join_rows + batch, pieces, 2 * sms // lanes) * lanes
         list_size = work_list.ENTRIES.value + (batch + 1) * work_list.ENTRY.value
-        legs = sms * c.rows * (c.value_width + 2) if c.leg_steps and n["capacity"] > _LEG_KEYS else 0
+        legs = sms * c.rows * (c.value_width + c.value_tail + 2) if c.leg_steps and n["capacity"] > _LEG_KEYS else 0
         programs = [min(tokens, 1), min(most_items * c.passes, sms), joiners]
         return Work(n, programs, pieces * (c.dv + 2) + list_size + legs)
 
