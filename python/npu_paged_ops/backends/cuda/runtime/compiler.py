@@ -212,10 +212,13 @@ def is_instrumented() -> bool:
 def load(compiled: Any, device: torch.device) -> Binary | None:
     """Loads the kernel on its device. None means that only Triton's public launch, `compiled[grid]`, may start it."""
     with torch.cuda.device(device):
-        compiled[1, 1, 1]
-    if RELEASE not in RELEASES or is_instrumented():
-        return None
-    return Binary(compiled.function, 32 * compiled.metadata.num_warps, compiled.metadata.shared)
+        if RELEASE not in RELEASES or is_instrumented():
+            compiled[1, 1, 1]
+            return None
+        # Triton 3.6's own way would first have a C compiler build a launcher for each kernel.
+        shared, utilities = compiled.metadata.shared, triton.runtime.driver.active.utils
+        _, function, *_ = utilities.load_binary(compiled.name, compiled.kernel, shared, device.index)
+    return Binary(function, 32 * compiled.metadata.num_warps, shared)
 
 
 def parameters(signature: Signature, leading: list[int], zero: int) -> tuple[list[int], list[int]]:
