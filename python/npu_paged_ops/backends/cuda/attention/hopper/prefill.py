@@ -241,7 +241,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
     EARLY_KEYS: gl.constexpr = C.early_keys if C.invariant else C.keys // 2  # invariance needs one order of adding
     # Start as if after a tile of one step, so that filling the pipeline needs no code of its own.
     nothing = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
-    acc = (gl.zeros([ROWS, C.value_width], gl.float32, mma_layout(C.product_width)),)
+    acc: gl.tuple = (gl.zeros([ROWS, C.value_width], gl.float32, mma_layout(C.product_width)),)
     if C.value_tail:
         acc += (gl.zeros([ROWS, C.value_tail], gl.float32, mma_layout(C.value_tail)),)
     p = operand.between_tiles(operand.pack(nothing, rings.q.data.dtype, acc[0]))
