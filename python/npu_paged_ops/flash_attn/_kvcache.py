@@ -47,7 +47,8 @@ def flash_attn_with_kvcache(
         raise ValueError("k and v must come together, and with cache_seqlens")
     if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
         raise ValueError("rotary_cos and rotary_sin must come together, and with k and v")
-    table, sides = _table(q, k_cache, block_table, cache_batch_idx), Sides.of(causal, window_size)
+    if block_table is None and cache_batch_idx is None and len(k_cache) < batch:  # a kernel would read another's row
+        raise ValueError(f"k_cache must have a row for each of the {batch} sequences of q, got {len(k_cache)}")
     whole = all(x is None for x in (cache_seqlens, cache_batch_idx, cache_leftpad, block_table))
     if whole and k_cache.dtype == v_cache.dtype == q.dtype:  # such caches grow, and each page size would compile
         _checks.rank("v_cache", v_cache, "blocks, tokens, Hk, Dv")
@@ -58,6 +59,7 @@ def flash_attn_with_kvcache(
         )  # fmt: skip
         return result[:2] if return_softmax_lse else result
 
+    table, sides = _table(q, block_table, cache_batch_idx), Sides.of(causal, window_size)
     capacity = table.shape[1] * k_cache.shape[1]
     lengths = _lengths(q, capacity if cache_seqlens is None else cache_seqlens)
     first_keys = None if cache_leftpad is None else _per_sequence("cache_leftpad", cache_leftpad, q)
@@ -113,7 +115,7 @@ def _lengths(q: Tensor, cache_seqlens: int | Tensor) -> Tensor:
     return torch.full((len(q),), int(_arguments.integer("cache_seqlens", cache_seqlens)), device=q.device)
 
 
-def _table(q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor:
+def _table(q: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor:
     if block_table is not None:
         if cache_batch_idx is not None:
             raise ValueError("cache_batch_idx is for a dense cache, and cannot come with block_table")
@@ -122,8 +124,6 @@ def _table(q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_batch_i
         _checks.same_device({"q": q, "block_table": block_table})
         return block_table
     if cache_batch_idx is None:
-        if len(k_cache) < len(q):  # a kernel would read another sequence's row
-            raise ValueError(f"k_cache must have a row for each of the {len(q)} sequences of q, got {len(k_cache)}")
         return torch.arange(len(q), device=q.device)[:, None]
     return _per_sequence("cache_batch_idx", cache_batch_idx, q)[:, None]
 
