@@ -98,6 +98,15 @@ def test_a_compiled_call_gives_and_writes_the_same(overload, uses_results):
             oracle.assert_same_bits(actual, expected)
 
 
+def test_the_mla_store_compiles_with_nz_caches():
+    arguments = sample("npu_kv_rmsnorm_rope_cache") | {"cache_mode": "PA_NZ"}
+    copies = tree_map_only(torch.Tensor, torch.clone, arguments)
+    torch.compile(lambda x: npu.npu_kv_rmsnorm_rope_cache(**x), backend="aot_eager", fullgraph=True)(copies)
+    npu.npu_kv_rmsnorm_rope_cache(**arguments)
+    for name in ("k_cache", "ckv_cache"):
+        oracle.assert_same_bits(copies[name], arguments[name])
+
+
 @pytest.mark.parametrize(
     ("overload", "batched"),
     [
