@@ -54,6 +54,7 @@ ROWS = {
     "i4": Work(1, 8192, 131072, 64, 132, 2048),
 }
 ROWS |= {f"{name}b": ROWS[name]._replace(token_bytes=1152) for name in ("k1", "k2", "k3", "k4")}
+ROWS |= {f"{name}x10": ROWS[name]._replace(batch=10 * ROWS[name].batch) for name in ("q2", "k1", "i1")}
 
 
 class _Batch(Problem):

@@ -152,6 +152,10 @@ CASES = {
 SM_90_CASES = {  # each takes code or settings that no case above does
     "decode int64": lambda: attention(False, BF16, 128, index=torch.int64),
     "mla sparse float8 of 656 bytes": lambda: mla(token_bytes=656, indices=indices(2, 2048, dtype=torch.int64)),
+    "mla sparse float8 of 128 heads": lambda: mla(
+        128, token_bytes=656, indices=indices(2, 2048), cu_seqlens_q=indices(3)
+    ),
+    "mla float8 of 128 heads": lambda: mla(128, token_bytes=576),
     "indexer float8": lambda: indexer(F8, cu_seqlens_q=indices(3)),
     "prefill 64": lambda: attention(True, BF16, 64),
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),

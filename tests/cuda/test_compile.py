@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[2]
 HOPPER_CASES = [
     "prefill", "prefill options", "prefill 64", "prefill 256 capped", "prefill two-sided",
     "prefill float8", "prefill 512 gathered", "prefill biased", "prefill masked", "prefill unpaged",
-    "mla of several queries", "mla of 128 heads",
+    "mla of several queries", "mla of 128 heads", "mla sparse", "mla sparse float8 of 128 heads",
+    "mla float8 of 128 heads",
 ]  # fmt: skip
 
 

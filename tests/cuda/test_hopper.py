@@ -9,7 +9,17 @@ import npu_paged_ops
 from npu_paged_ops.testing import SupportedDevices
 from tests import oracle
 from tests.backend import BF16, F8, F16, Mirror, only
-from tests.cases import attend, attention_case, check_attention, expected_of, mla_case, operator_of, randn, varlen_case
+from tests.cases import (
+    attend,
+    attention_case,
+    check_attention,
+    expected_of,
+    mla_case,
+    operator_of,
+    randn,
+    sparse_case,
+    varlen_case,
+)
 from tests.test_invariance import assert_same_rows
 from tests.test_masks import chunks, random_tree
 
@@ -69,6 +79,8 @@ def check_ragged_and_split(backend, build=attention_case, **settings):
         (8, 40, F16),
         (128, 64, BF16),
         (96, 96, BF16),
+        (88, 72, F16),
+        (80, 128, BF16),
         (192, 128, BF16),
         (128, 200, F16),
         (512, 512, BF16),
@@ -90,6 +102,12 @@ def test_any_head_size(backend, d, dv, dtype):
 )
 def test_pages_too_small_for_a_box(backend, page, settings):
     check_ragged_and_split(backend, page=page, **settings)
+
+
+def test_float8_heads_with_a_tail(backend):
+    settings = {"d": 80, "dv": 88, "dtype": BF16, "cache_dtype": F8}
+    check_ragged_and_split(backend, **settings)
+    check_attention(backend, attention_case([17000], [2], batch_invariant=True, **settings))
 
 
 @pytest.mark.parametrize(("d", "dv", "dtype", "window"), [(72, 72, BF16, 200), (64, 64, F16, None)])
@@ -240,8 +258,20 @@ def test_mla(backend, heads, page):
         ),
         lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, d=128, dtype=BF16, cache_dtype=F8),
         lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, d=128, dtype=BF16, page=1),
+        lambda: sparse_case([3000, 1001, 9000] * 50, top_k=700, latent=512, rope=64, heads=128, dtype=BF16),
+        lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=128, cache_dtype=F8),
     ],
-    ids=["prefill-128", "prefill-64", "mla", "old-keys-lead", "by-more-or-less", "float8", "pages-of-1"],
+    ids=[
+        "prefill-128",
+        "prefill-64",
+        "mla",
+        "old-keys-lead",
+        "by-more-or-less",
+        "float8",
+        "pages-of-1",
+        "sparse",
+        "mla-8",
+    ],
 )
 def test_a_long_run_keeps_its_bits(build):
     """Which program takes which tile changes from run to run, so a slot that was freed too early would show."""

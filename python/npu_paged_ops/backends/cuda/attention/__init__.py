@@ -13,7 +13,6 @@ from npu_paged_ops.ops.varlen import VarlenCall
 from ..runtime.gpu import Gpu
 from ..runtime.plan import Plan
 from . import select
-from .portable.plan import plan_portable
 
 _MLA_ARGUMENTS = {"query": "q_nope", "key_cache": "latent_cache", "float8_scale": "k_scale", "v_scale": "k_scale"}
 
@@ -29,18 +28,18 @@ def varlen_attention(call: VarlenCall, gpu: Gpu) -> Plan:
 
 
 def mla_decode(call: MlaCall, gpu: Gpu) -> Plan:
-    return _plan_mla(select.plan, call, gpu)
+    return _plan_mla(call, gpu)
 
 
 def sparse_mla(call: SparseMlaCall, gpu: Gpu) -> Plan:
-    return _plan_mla(plan_portable, call, gpu)
+    return _plan_mla(call, gpu)
 
 
-def _plan_mla(planner: Callable[[AttentionProblem, Gpu], Plan], call: MlaCall | SparseMlaCall, gpu: Gpu) -> Plan:
+def _plan_mla(call: MlaCall | SparseMlaCall, gpu: Gpu) -> Plan:
     gpu.require_float8("latent_cache", call.latent_cache)
     if call.rope_cache is not None:
         gpu.require_float8("rope_cache", call.rope_cache)
-    return _through(_mla_problem, planner(_mla_problem(call), gpu))._replace(arguments=_MLA_ARGUMENTS)
+    return _through(_mla_problem, select.plan(_mla_problem(call), gpu))._replace(arguments=_MLA_ARGUMENTS)
 
 
 def _mla_problem(call: MlaCall | SparseMlaCall) -> AttentionProblem:
@@ -49,6 +48,8 @@ def _mla_problem(call: MlaCall | SparseMlaCall) -> AttentionProblem:
     if call.latent_cache.dtype == torch.float8_e4m3fn:
         fields |= {"v_scale": scale, "v_scale_number": number}
     fields |= {"query": query, "key_cache": latent, "value_cache": latent}
+    if call.rope_cache is None or call.rope_cache.dtype == latent.dtype:  # one factor serves both products
+        return AttentionProblem(**fields, k_scale=scale, k_scale_number=number)
     return AttentionProblem(**fields, float8_scale=scale, float8_scale_number=number)
 
 

@@ -17,7 +17,7 @@ from .problem import DATA, LEAST_FACTOR
 
 
 def plan(call: AttentionProblem, gpu: Gpu) -> Plan:
-    if call.cu_seqlens_q is None and (call.rope_cache is None or call.query.shape[1] <= 32):
+    if call.cu_seqlens_q is None and (not call.is_mla or call.query.shape[1] <= 32):
         return plan_portable(call, gpu)  # it only streams memory, which no kernel does faster
     if need := why_not_hopper(call, gpu):
         made = plan_portable(call, gpu)
@@ -34,15 +34,14 @@ def why_not_hopper(call: AttentionProblem, gpu: Gpu) -> str | None:
     data = [x for name in DATA if (x := getattr(call, name)) is not None]
     caches = [x for x in (call.key_cache, call.value_cache, call.rope_cache) if x is not None]
     needs = {"an sm_90 GPU": gpu.capability == 90, "a head": heads > 0}
-    features = hopper.PREFILL_FEATURES if call.rope_cache is None else hopper.MLA_FEATURES
+    features = hopper.MLA_FEATURES if call.is_mla else hopper.PREFILL_FEATURES
     needs |= {f"a call without {feature}": False for feature in lacking(call, features)}
-    if call.rope_cache is None:
+    if not call.is_mla:
         widest = hopper.WIDEST_HEAD // (2 if call.key_cache.itemsize == 1 else 1)
         needs[f"Q and K heads of at most {widest}"] = d <= widest
         needs["K and V of one dtype"] = call.key_cache.dtype == call.value_cache.dtype
     else:
-        needs["a latent of 512 and a rope part of 64"] = (d, call.rope_cache.shape[3]) == (512, 64)
-        needs["a page size that is a multiple of 8"] = call.key_cache.shape[1] % 8 == 0
+        needs |= _needs_of_mla(call)
     needs |= {
         "float16 or bfloat16": call.query.dtype != torch.float32,
         "rows aligned to 16 bytes": all(alignment(x) >= (8 if x.itemsize == 1 else 16) for x in data),
@@ -57,6 +56,19 @@ def why_not_hopper(call: AttentionProblem, gpu: Gpu) -> str | None:
     if unmet is None and compiler.RELEASE not in compiler.RELEASES:
         _warn_once(unmet := f"Triton {compiler.RELEASES[0]} to {compiler.RELEASES[-1]}, not {compiler.RELEASE}")
     return unmet
+
+
+def _needs_of_mla(call: AttentionProblem) -> dict[str, bool]:
+    latent, rope, scales = call.key_cache, call.rope_cache, call.scale_cache
+    return {
+        "a latent of 512": latent.shape[3] == 512,
+        "a rope part of 64, or none": rope is None or rope.shape[3] == 64,
+        "a float8 latent beside a float8 rope part": rope is None or rope.itemsize >= latent.itemsize,
+        "a scale for each 128 channels": scales is None or scales.shape[3] == 4,
+        "float8 rows aligned to 16 bytes": all(
+            x is None or x.itemsize > 1 or alignment(x) == 16 for x in (latent, rope)
+        ),
+    }
 
 
 def _is_broadcast(cache: torch.Tensor) -> bool:

@@ -22,7 +22,6 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from .driver import SWIZZLE_BYTES
 from .gpu import Gpu
 
 RELEASE = ".".join(triton.__version__.split(".")[:2])
@@ -118,7 +117,8 @@ def _source(kernel: Any, signature: Signature) -> Any:
     for i in range(4 + len(signature.maps), len(kernel.arg_names)):  # a kernel may do without its maps
         arguments[kernel.arg_names[i]], fixed[i,] = "constexpr", None
     for name, (element, box) in zip(kernel.arg_names[4:], signature.maps, strict=False):
-        layout = NVMMASharedLayout(SWIZZLE_BYTES, tl.dtype(element).primitive_bitwidth, rank=len(box))
+        bits = tl.dtype(element).primitive_bitwidth
+        layout = NVMMASharedLayout(box[-1] * bits // 8, bits, rank=len(box))
         arguments[name] = f"tensordesc<{element}{list(box)},{layout!r}>"
     return GluonASTSource(kernel, arguments, fixed, hints)
 
@@ -212,10 +212,13 @@ def is_instrumented() -> bool:
 def load(compiled: Any, device: torch.device) -> Binary | None:
     """Loads the kernel on its device. None means that only Triton's public launch, `compiled[grid]`, may start it."""
     with torch.cuda.device(device):
-        compiled[1, 1, 1]
-    if RELEASE not in RELEASES or is_instrumented():
-        return None
-    return Binary(compiled.function, 32 * compiled.metadata.num_warps, compiled.metadata.shared)
+        if RELEASE not in RELEASES or is_instrumented():
+            compiled[1, 1, 1]
+            return None
+        # Triton 3.6's own way would first have a C compiler build a launcher for each kernel.
+        shared, utilities = compiled.metadata.shared, triton.runtime.driver.active.utils
+        _, function, *_ = utilities.load_binary(compiled.name, compiled.kernel, shared, device.index)
+    return Binary(function, 32 * compiled.metadata.num_warps, shared)
 
 
 def parameters(signature: Signature, leading: list[int], zero: int) -> tuple[list[int], list[int]]:

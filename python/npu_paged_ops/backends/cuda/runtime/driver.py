@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
-_NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 0, 3, 2, 0  # of a CUtensorMap
+_NO_INTERLEAVE, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 0, 2, 0  # of a CUtensorMap
+_SWIZZLES = {32: 1, 64: 2, 128: 3}  # by the bytes in a box's row
 _UNSIGNED = {1: 0, 2: 1}  # its data types, by their bytes
 SWIZZLE_BYTES = 128
 
@@ -107,6 +108,7 @@ def tensor_map(address: int, blocks: int, boxes: Boxes) -> tuple[int, Any]:
         _library().cuTensorMapEncodeTiled, ctypes.c_void_p(aligned), _UNSIGNED[boxes.itemsize], rank,
         ctypes.c_void_p(address), (ctypes.c_uint64 * rank)(*boxes.shape[::-1], blocks),
         (ctypes.c_uint64 * rank)(*boxes.strides[::-1]), (ctypes.c_uint32 * rank)(*boxes.box[::-1]),
-        (ctypes.c_uint32 * rank)(*[1] * rank), _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS,
+        (ctypes.c_uint32 * rank)(*[1] * rank), _NO_INTERLEAVE, _SWIZZLES[boxes.box[-1] * boxes.itemsize],
+        _L2_PROMOTION_128B, _FILL_WITH_ZEROS,
     )  # fmt: skip
     return aligned, memory

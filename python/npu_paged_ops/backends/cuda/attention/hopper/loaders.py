@@ -78,24 +78,34 @@ def _copy_box(
     target: gl.shared_memory_descriptor, i: gl.tensor, SIZE: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the i-th run of `target`'s rows."""
-    WIDTH: gl.constexpr = row_width(target.dtype)
+    WIDTH: gl.constexpr = min(row_width(target.dtype), target.shape[1])
     COLUMNS: gl.constexpr = target.shape[1] // WIDTH
     layout: gl.constexpr = cache.layout
     boxes = reinterpret(target, cache.dtype, _stacked(COLUMNS * C.keys // C.box, cache.block_shape), layout)
     for j in gl.static_range(COLUMNS):
         coordinates = corner
-        coordinates += (column_start(channel + j * WIDTH, SIZE, C),)
+        coordinates += (column_start(channel + j * WIDTH, WIDTH, SIZE, C),)
         box_load(cache, coordinates, arrived, boxes.index(j * (C.keys // C.box) + i))
 
 
 @gluon.jit
 def _zero_rows(target: gl.shared_memory_descriptor, start: gl.tensor, stop: gl.tensor, C: gl.constexpr) -> None:
-    """The swizzle keeps to a row of 128 bytes, so whole rows can be written as plain words."""
-    COLUMNS: gl.constexpr = target.shape[1] // row_width(target.dtype)
-    words = reinterpret(target, gl.int32, [COLUMNS * C.keys, 32], PLAIN)
+    """The swizzle keeps to a row of up to 128 bytes, so whole rows can be written as plain words."""
+    WIDTH: gl.constexpr = min(row_width(target.dtype), target.shape[1])
+    COLUMNS: gl.constexpr = target.shape[1] // WIDTH
+    WORDS: gl.constexpr = WIDTH * target.dtype.primitive_bitwidth // 32
+    words = reinterpret(target, gl.int32, [COLUMNS * C.keys, WORDS], PLAIN)
     for row in range(start, stop):
         for j in gl.static_range(COLUMNS):
-            words.index(j * C.keys + row).store(gl.zeros([32], gl.int32, WARP))
+            words.index(j * C.keys + row).store(gl.zeros([WORDS], gl.int32, WARP))
+
+
+@gluon.jit
+def _clean(target: gl.shared_memory_descriptor, head: gl.tensor, tail: gl.tensor, C: gl.constexpr) -> None:
+    """Zeroes what the boxes brought outside the rows head..tail."""
+    if C.windowed:
+        _zero_rows(target, head & -C.box, head, C)
+    _zero_rows(target, tail, (tail + C.box - 1) & -C.box, C)
 
 
 @gluon.jit
@@ -117,6 +127,7 @@ def _fill(
 
     WIDTH: gl.constexpr = ring.data.shape[2]
     CHANNELS: gl.constexpr = panels(ring) * WIDTH + (0 if beside is None else beside[1].shape[2])
+    SIZE: gl.constexpr = C.d if landed is None else C.dv
     mbarrier.expect(arrived, C.keys * CHANNELS * ring.data.dtype.primitive_bitwidth // 8)
     for i in range(rolled(C.keys // C.box)):
         corner: gl.tuple = (gl.sum(gl.where(gl.arange(0, 32, WARP) == i, boxes, 0), 0),)
@@ -124,25 +135,17 @@ def _fill(
             corner += (((kv_tile * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32),)
         corner += (tile.kv_head,)
         for b in gl.static_range(panels(ring)):
-            _copy_box(
-                cache,
-                corner,
-                channel + b * WIDTH,
-                arrived,
-                panel_of(ring, slot, b),
-                i,
-                C.d if landed is None else C.dv,
-                C,
-            )
+            _copy_box(cache, corner, channel + b * WIDTH, arrived, panel_of(ring, slot, b), i, SIZE, C)
         if beside is not None:
-            _copy_box(beside[0], corner, 0, arrived, beside[1].index(slot), i, 0, C)
+            START: gl.constexpr = 0 if t.rope_cache is not None else panels(ring) * WIDTH
+            _copy_box(beside[0], corner, START, arrived, beside[1].index(slot), i, SIZE, C)
 
     if landed is not None:
         if dirty:
             mbarrier.wait(arrived, cleaned & 1)
-            if C.windowed:
-                _zero_rows(ring.data.index(slot), head & -C.box, head, C)
-            _zero_rows(ring.data.index(slot), tail, (tail + C.box - 1) & -C.box, C)
+            _clean(ring.data.index(slot), head, tail, C)
+            if beside is not None and t.rope_cache is None:
+                _clean(beside[1].index(slot), head, tail, C)
             publish()
             signal(ring.full, slot)
             cleaned += 1
@@ -157,7 +160,7 @@ def stream_boxes(
     """A role of one warp, whose `rings` divide the channels. The one that loads the keys asks for the next tile.
 
     What is used as V needs `landed`: for each ring, barriers on which the loader awaits a KV tile that it must clean.
-    `beside` is None, or a second (cache, buffers) that fills with the first ring.
+    `beside` is None, or a second (cache, buffers) that fills with the first ring: MLA's rope part, or a head's tail.
     """
     tile, index, item, cleaned = take_tile(tiles, 0), 0, 0, gl.to_tensor(0)
     while tile.steps > 0:
@@ -232,7 +235,7 @@ def stream_rows(
 
 
 @gluon.jit
-def _widen_tile(narrow: Ring, wide: Ring, item: gl.tensor, C: gl.constexpr) -> None:
+def _widen_tile(narrow: Ring, wide: Ring, tails: gl.shared_memory_descriptor, item: gl.tensor, C: gl.constexpr) -> None:
     COLUMNS: gl.constexpr = panels(wide) * wide.data.shape[2] // 64
     RUN: gl.constexpr = 64 if COLUMNS <= 2 else 32  # rows; a thread holds up to 64 bytes of them
     layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1])
@@ -243,19 +246,27 @@ def _widen_tile(narrow: Ring, wide: Ring, item: gl.tensor, C: gl.constexpr) -> N
             columns += (column_runs(narrow, source, j // 2, RUN, i).slice(j % 2 * 64, 64, dim=1).load(layout),)
         for j in gl.static_range(COLUMNS):
             column_runs(wide, target, j, RUN, i).store(columns[j].to(gl.float16))
+    if tails is not None:
+        WIDTH: gl.constexpr = tails.shape[2]
+        tail = panel_of(narrow, source, 0).slice(64, WIDTH, dim=1)
+        by_row: gl.constexpr = gl.BlockedLayout([1, 16], [32, 1], [4, 1], [0, 1])
+        tails.index(target).store(tail.load(by_row).to(gl.float16))
     publish()
     signal(wide.full, target)
     signal(narrow.empty, source)
 
 
 @gluon.jit
-def widen(tiles: Tiles, narrow_k: Ring, k: Ring, narrow_v: Ring, v: Ring, C: gl.constexpr) -> None:
-    """A role of four warps. It turns float8 tiles into float16, which holds each value exactly."""
+def widen(tiles: Tiles, k: gl.tuple, v: gl.tuple, C: gl.constexpr) -> None:
+    """A role of four warps. It turns float8 tiles into float16, which holds each value exactly.
+
+    `k` and `v` are each the float8 ring, the float16 one, and its tails.
+    """
     steps, index, item = take_tile(tiles, 0).steps, 0, 0
     while steps > 0:
         for _ in range(steps):
-            _widen_tile(narrow_k, k, item, C)
-            _widen_tile(narrow_v, v, item, C)
+            _widen_tile(*k, item, C)
+            _widen_tile(*v, item, C)
             item += 1
         index += 1
         steps = take_tile(tiles, index).steps

@@ -1,7 +1,7 @@
-"""Paged MLA, for a latent of 512 and a rope part of 64. One persistent program an SM takes tiles of 64 rows:
+"""Dense and sparse MLA, for a latent of 512 and a rope part of 64. One persistent program an SM takes tiles of 64 rows:
 
-    schedule      1 warp        claims the next tile
-    stream_boxes  1 warp        streams KV tiles of 64 tokens by TMA
+    schedule      1 warp        claims the next tile; or `schedule_lists`
+    stream_boxes  1 warp        streams KV tiles of 64 tokens by TMA; or the three warps of `latents` gather them
     _score        4 warps       Q K^T and the softmax
     _accumulate   4 warps each  P V for the left or the right half of the latent's channels
 
@@ -19,7 +19,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from ...common import Pointers, Strides, begin
 from ...runtime.gluon import barrier
 from ..problem import Numbers
-from . import softmax
+from . import latents, softmax
+from .latents import HALF, ROPE, Found, Half
+from .lists import schedule_lists
 from .loaders import stream_boxes
 from .queries import load_mla_queries
 from .results import finish_rows, write_output, write_piece
@@ -44,7 +46,6 @@ from .scores import adjust, clear_steps, factors
 from .softmax import mma_layout
 from .tiles import ROWS, Tiles, hold_tile, let_go, new_tiles, reread_tile
 
-_HALF, _ROPE = gl.constexpr(256), gl.constexpr(64)  # _ROPE is also ROWS and C.keys, so P fits a KV tile's rope part
 _LEFT_SLOTS, _RIGHT_SLOTS = gl.constexpr(3), gl.constexpr(2)
 
 
@@ -53,7 +54,7 @@ class _Rings(NamedTuple):
     left: Ring
     right: Ring
     # Beside each slot of the left ring:
-    ropes: gl.shared_memory_descriptor  # the rope part, and then P
+    ropes: gl.shared_memory_descriptor  # the rope part, and then P, which has its shape
     decays: gl.shared_memory_descriptor  # for each row: the accumulator's factor before this KV tile
     norms: gl.shared_memory_descriptor  # and after it, if it is the last
     left_ready: gl.shared_memory_descriptor  # barriers: `_score` has handed the KV tile to that half's `_accumulate`
@@ -66,9 +67,17 @@ def _add_scores(scores: gl.tensor, q: gl.tensor, keys: gl.shared_memory_descript
 
 
 @gluon.jit
+def _wait_for_keys(ring: Ring, item: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    slot = wait_full(ring, item)
+    if C.box == 1 and not C.widened:  # wgmma sees what cp.async wrote only after a fence
+        hopper.fence_async_shared()
+    return slot
+
+
+@gluon.jit
 def _score(
     t: Pointers, s: Strides, n: Numbers, rings: _Rings, q_right: gl.shared_memory_descriptor,
-    q_rope: gl.shared_memory_descriptor, C: gl.constexpr,
+    q_rope: gl.shared_memory_descriptor, found: Found, C: gl.constexpr,
 ) -> None:  # fmt: skip
     zeros = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     tile, index, item = hold_tile(rings.tiles, 0), 0, 0
@@ -83,14 +92,18 @@ def _score(
             zero = item >> 31  # not visibly constant: hoisted from the loop, the queries' 20 descriptors would spill
             previous = slot
             signal(rings.right_ready, previous, step > 0)
-            slot = wait_full(rings.left, item)
+            slot = _wait_for_keys(rings.left, item, C)
             scores = _add_scores(zeros, q_left, rings.left.data.index(slot), False)
-            q, right = q_right.index(zero), rings.right.data.index(wait_full(rings.right, item))
+            q, right = q_right.index(zero), rings.right.data.index(_wait_for_keys(rings.right, item, C))
             scores = _add_scores(scores, q, right, True)
             signal(rings.left_ready, previous, step > 0)
-            scores = _add_scores(scores, q_rope.index(zero), rings.ropes.index(slot), True)
+            if t.q_rope is not None:
+                scores = _add_scores(scores, q_rope.index(zero), rings.ropes.index(slot), True)
+            kept = latents.kept_bits(found, item) if t.indices is not None else None
             scores = hopper.warpgroup_mma_wait(0, [scores])
-            if step < masked_steps:
+            if t.indices is not None:
+                scores = latents.hide_skipped(scores, kept)
+            elif step < masked_steps:
                 kv_tile = tile.last_kv_tile - step
                 scores = adjust(t, s, n, scores, f, reread_tile(rings.tiles, index), 0, kv_tile, True, C)
             scores, sums, decay, _ = softmax.follow(scores, sums, f.score, C)
@@ -119,16 +132,20 @@ def _release(rings: _Rings, item: gl.tensor, pred: gl.tensor, RIGHT: gl.constexp
 
 
 @gluon.jit
-def _accumulate(t: Pointers, s: Strides, rings: _Rings, RIGHT: gl.constexpr, C: gl.constexpr) -> None:
-    layout: gl.constexpr = mma_layout(_HALF // 2)  # ptxas refuses a wider wgmma in a program of 16 warps
+def _accumulate(t: Pointers, s: Strides, rings: _Rings, half: Half, RIGHT: gl.constexpr, C: gl.constexpr) -> None:
+    layout: gl.constexpr = mma_layout(HALF // 2)  # ptxas refuses a wider wgmma in a program of 16 warps
     per_row: gl.constexpr = gl.SliceLayout(1, layout)
     ring = rings.right if RIGHT else rings.left
     ready = rings.right_ready if RIGHT else rings.left_ready
     steps, index, item = hold_tile(rings.tiles, 0).steps, 0, 0
     while steps > 0:
         item = uniform(item)
-        acc = gl.zeros([ROWS, _HALF], gl.float32, layout)
+        acc = gl.zeros([ROWS, HALF], gl.float32, layout)
+        if C.widened and not RIGHT:  # its P V waits for the next KV tile's scores, so it widens one ahead
+            latents.widen_half(t, half, ring, rings.ropes, item, RIGHT)
         for step in range(steps):
+            if C.widened and (RIGHT or step < steps - 1):
+                latents.widen_half(t, half, ring, rings.ropes, item + 1 - RIGHT, RIGHT)
             slot = wait(ready, item, 0, True)
             decay = rings.decays.index(slot).load(per_row)
             if any_in_warp(decay != 1):
@@ -142,14 +159,14 @@ def _accumulate(t: Pointers, s: Strides, rings: _Rings, RIGHT: gl.constexpr, C: 
         tile = reread_tile(rings.tiles, index)
         acc *= rings.norms.index(slot_of(ready, item - 1)).load(per_row)[:, None]
         if tile.splits > 1:
-            write_piece(t, tile, 0, RIGHT * _HALF, acc, C)
+            write_piece(t, tile, 0, RIGHT * HALF, acc, C)
         else:  # by way of the last KV tile's spent slot, so that each warp writes whole rows
             staging = ring.data.index(slot_of(ring.full, item - 1))
             barrier()
             staging.store(acc.to(staging.dtype))
             barrier()
             whole_rows = staging.load(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0]))
-            write_output(t, s, tile, 0, RIGHT * _HALF, whole_rows, C)
+            write_output(t, s, tile, 0, RIGHT * HALF, whole_rows, C)
         publish()
         _release(rings, item - 1, True, RIGHT)
         let_go(rings.tiles, index)
@@ -158,31 +175,58 @@ def _accumulate(t: Pointers, s: Strides, rings: _Rings, RIGHT: gl.constexpr, C: 
 
 
 @gluon.jit
-def mla(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, latents: gl.tensor, ropes: gl.tensor) -> None:
+def _schedule(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.constexpr) -> None:
+    if t.indices is not None:
+        schedule_lists(t, s, n, tiles, C)
+    else:
+        schedule(t, s, n, tiles, C)
+
+
+@gluon.jit
+def mla(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, ropes: gl.tensor) -> None:
     declare_vote()
-    dtype: gl.constexpr = latents.dtype
+    dtype: gl.constexpr = t.query.dtype.element_ty
+    WRITERS: gl.constexpr = latents.GATHERED if C.box == 1 and not C.widened else 1
     rings = _Rings(
-        new_tiles(4),
-        new_ring(new_buffers(dtype, [_LEFT_SLOTS, C.keys, _HALF]), _LEFT_SLOTS, 1, 2),
-        new_ring(new_buffers(dtype, [_RIGHT_SLOTS, C.keys, _HALF]), _RIGHT_SLOTS, 1, 1),
-        new_buffers(dtype, [_LEFT_SLOTS, C.keys, _ROPE]),
+        new_tiles(6 if C.box == 1 else 4),
+        new_ring(new_buffers(dtype, [_LEFT_SLOTS, C.keys, HALF]), _LEFT_SLOTS, WRITERS, 2),
+        new_ring(new_buffers(dtype, [_RIGHT_SLOTS, C.keys, HALF]), _RIGHT_SLOTS, WRITERS, 1),
+        new_buffers(dtype, [_LEFT_SLOTS, C.keys, ROPE]),
         gl.allocate_shared_memory(gl.float32, [_LEFT_SLOTS, ROWS], PLAIN),
         gl.allocate_shared_memory(gl.float32, [_LEFT_SLOTS, ROWS], PLAIN),
         new_barriers(_LEFT_SLOTS, 1),
         new_barriers(_LEFT_SLOTS, 1),
     )
-    halves, landed = (rings.left, rings.right), (new_barriers(_LEFT_SLOTS, 1), new_barriers(_RIGHT_SLOTS, 1))
-    beside = ropes, rings.ropes
-    q_right = new_buffers(dtype, [1, ROWS, _HALF])
-    q_rope = new_buffers(dtype, [1, ROWS, _ROPE])
+    if WRITERS == 1:  # something is done to what lands, or may have to be
+        LOADERS: gl.constexpr = latents.GATHERED if C.widened else 1
+        landed = new_barriers(_LEFT_SLOTS, LOADERS), new_barriers(_RIGHT_SLOTS, LOADERS)
+    else:
+        landed = rings.left.full, rings.right.full
+    left = latents.landing(t, rings.left, rings.ropes, landed[0])
+    right = latents.landing(t, rings.right, rings.ropes, landed[1])
+    found = latents.new_found() if C.box == 1 else None
+    halves, beside = (rings.left, rings.right), (ropes, rings.ropes) if C.box > 1 else None
+    q_right = new_buffers(dtype, [1, ROWS, HALF])
+    q_rope = new_buffers(dtype, [1, ROWS, ROPE])
     hopper.fence_async_shared()
     begin(C)
 
     # An accumulator of 128 registers needs 160 in all. `_score` gets the 168 that are left.
-    gl.warp_specialize([
-        (_score, (t, s, n, rings, q_right, q_rope, C)),
-        (_accumulate, (t, s, rings, 0, C)),
-        (_accumulate, (t, s, rings, 1, C)),
-        (stream_boxes, (t, s, n, rings.tiles, latents, halves, landed, beside, False, C)),
-        (schedule, (t, s, n, rings.tiles, C)),
-    ], [4, 4, 1, 1], [160, 160, 24, 24])  # fmt: skip
+    if C.box == 1:
+        gl.warp_specialize([
+            (_score, (t, s, n, rings, q_right, q_rope, found, C)),
+            (_accumulate, (t, s, rings, left, 0, C)),
+            (_accumulate, (t, s, rings, right, 1, C)),
+            (latents.gather_half, (t, s, rings.tiles, found, left, 0, C)),
+            (latents.gather_half, (t, s, rings.tiles, found, right, 1, C)),
+            (latents.find_slots, (t, s, n, rings.tiles, found, C)),
+            (_schedule, (t, s, n, rings.tiles, C)),
+        ], [4, 4, 1, 1, 1, 1], [160, 160, 24, 24, 24, 24])  # fmt: skip
+    else:
+        gl.warp_specialize([
+            (_score, (t, s, n, rings, q_right, q_rope, None, C)),
+            (_accumulate, (t, s, rings, None, 0, C)),
+            (_accumulate, (t, s, rings, None, 1, C)),
+            (stream_boxes, (t, s, n, rings.tiles, keys, halves, landed, beside, False, C)),
+            (schedule, (t, s, n, rings.tiles, C)),
+        ], [4, 4, 1, 1], [160, 160, 24, 24])  # fmt: skip

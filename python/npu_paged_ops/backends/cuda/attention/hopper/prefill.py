@@ -27,6 +27,7 @@ from .rings import (
     Ring,
     declare_vote,
     new_barriers,
+    new_tails,
     new_tile_ring,
     panel_of,
     panels,
@@ -48,6 +49,8 @@ class _Rings(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
+    k_tails: gl.shared_memory_descriptor  # see `new_tails`; or None
+    v_tails: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -77,21 +80,39 @@ def _start_scores(rings: _Rings, q_slot: gl.tensor, k_slot: gl.tensor, C: gl.con
     scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     for b in gl.static_range(panels(rings.k)):
         q, k = panel_of(rings.q, q_slot, b), panel_of(rings.k, k_slot, b)
-        if b == panels(rings.k) - 1:
+        if b == panels(rings.k) - 1 and not C.key_tail:
             q, k = _without_padding(q, C), _without_padding(k, C)
         scores = hopper.warpgroup_mma(q, k.permute([1, 0]), scores, use_acc=b > 0, is_async=True)
+    if C.key_tail:
+        q, k = _without_padding(panel_of(rings.q, q_slot, 1), C), rings.k_tails.index(k_slot)
+        scores = hopper.warpgroup_mma(q, k.permute([1, 0]), scores, is_async=True)
     return scores
 
 
 @gluon.jit
+def _start_values(rings: _Rings, p: gl.tensor, v_slot: gl.tensor, acc: gl.tuple, keep_acc: gl.tuple) -> gl.tuple:
+    pending: gl.tuple = (hopper.warpgroup_mma(p, rings.v.data.index(v_slot), acc[0], use_acc=keep_acc, is_async=True),)
+    if len(acc) > 1:
+        p = gl.convert_layout(p, gl.DotOperandLayout(0, acc[1].type.layout, 2), assert_trivial=True)
+        pending += (hopper.warpgroup_mma(p, rings.v_tails.index(v_slot), acc[1], use_acc=keep_acc, is_async=True),)
+    return pending
+
+
+@gluon.jit
+def _await_values(pending: gl.tuple) -> gl.tuple:
+    acc = hopper.warpgroup_mma_wait(0, pending)
+    return acc if len(pending) > 1 else (acc,)
+
+
+@gluon.jit
 def _multiply(
-    rings: _Rings, q_slot: gl.tensor, p: gl.tensor, acc: gl.tensor, keep_acc: gl.tensor, item: gl.tensor,
+    rings: _Rings, q_slot: gl.tensor, p: gl.tensor, acc: gl.tuple, keep_acc: gl.tuple, item: gl.tensor,
     has_k: gl.tensor, has_v: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
     # Not visibly constant: hoisted from the loops, the 16 descriptors of a wide head's queries would spill.
     q_slot += item >> 31 if C.d > 192 else 0
-    p = operand.as_operand(p, rings.q.data.dtype, acc)
+    p = operand.as_operand(p, rings.q.data.dtype, acc[0])
     k_slot = wait_full(rings.k, item, has_k)
     if C.box == 1 and not C.float8_stages:  # wgmma sees what cp.async wrote only after a fence
         wait_full(rings.v, item - 1, has_v)
@@ -99,27 +120,27 @@ def _multiply(
     _await_turn(CONSUMER)
     scores = _start_scores(rings, q_slot, k_slot, C)
     v_slot = wait_full(rings.v, item - 1, has_v)
-    pending = hopper.warpgroup_mma(p, rings.v.data.index(v_slot), acc, use_acc=keep_acc, is_async=True)
+    pending = _start_values(rings, p, v_slot, acc, keep_acc)
     _pass_turn(CONSUMER, C)
-    scores = hopper.warpgroup_mma_wait(1, [scores])
+    scores = hopper.warpgroup_mma_wait(len(acc), [scores])
     release(rings.k, k_slot, has_k)
     return scores, pending, v_slot
 
 
 @gluon.jit
 def _weigh(
-    f: Factors, rings: _Rings, scores: gl.tensor, sums: Sums, pending: gl.tensor, v_slot: gl.tensor, item: gl.tensor,
+    f: Factors, rings: _Rings, scores: gl.tensor, sums: Sums, pending: gl.tuple, v_slot: gl.tensor, item: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """The second half of a step. Returns the packed weights, the accumulator after P V, and the sums."""
     weights, sums = softmax.weigh(scores, sums, 0, C.early_keys, f.score, C)
     if C.early_keys > 0:
         softmax.keep_before_wait(sums.total)
-    acc = hopper.warpgroup_mma_wait(0, [pending])
+    acc = _await_values(pending)
     release(rings.v, v_slot, True)
     operand.keep_order(item)
     weights, sums = softmax.weigh(weights, sums, C.early_keys, C.keys, f.score, C)
-    return operand.pack(weights, rings.q.data.dtype, acc), acc, sums
+    return operand.pack(weights, rings.q.data.dtype, acc[0]), acc, sums
 
 
 @gluon.jit
@@ -136,7 +157,7 @@ def _steps(
         scores, sums, decay, moved = softmax.follow(scores, sums, f.score, C)
         p, acc, sums = _weigh(f, rings, scores, sums, pending, v_slot, item, C)
         if moved:
-            acc *= softmax.per_row(decay, acc)
+            acc = softmax.scaled(acc, decay)
     return p, acc, sums
 
 
@@ -174,8 +195,8 @@ def _optimistic_steps(
                 careful = gl.to_tensor(True)
                 weights, sums = softmax.weigh(scores, sums, 0, C.early_keys, f.score, C)  # added as `_weigh` does
                 weights, sums = softmax.weigh(weights, sums, C.early_keys, C.keys, f.score, C)
-                p = operand.pack(weights, rings.q.data.dtype, acc)
-            acc *= softmax.per_row(decay, acc)
+                p = operand.pack(weights, rings.q.data.dtype, acc[0])
+            acc = softmax.scaled(acc, decay)
     return (p, acc, sums), careful
 
 
@@ -200,18 +221,19 @@ def _output_layout(dv: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def _write(
-    t: Pointers, s: Strides, n: Numbers, tile: Tile, acc: gl.tensor, ended: gl.tuple, CONSUMER: gl.constexpr,
+    t: Pointers, s: Strides, n: Numbers, tile: Tile, acc: gl.tuple, ended: gl.tuple, CONSUMER: gl.constexpr,
     C: gl.constexpr,
 ) -> None:  # fmt: skip
-    factor = softmax.per_row(finish_rows(t, s, n, tile, CONSUMER * ROWS, ended, C), acc)
-    channel = first_value_channel(tile, C)
-    if tile.splits > 1:
-        write_piece(t, tile, CONSUMER * ROWS, channel, acc * factor, C)
-    else:
-        result = (acc * factor).to(t.out.dtype.element_ty)
-        if C.wide_stores:
-            result = gl.convert_layout(result, _output_layout(C.value_width))
-        write_output(t, s, tile, CONSUMER * ROWS, channel, result, C)
+    factor = finish_rows(t, s, n, tile, CONSUMER * ROWS, ended, C)
+    for i in gl.static_range(len(acc)):
+        channel, row_factor = first_value_channel(tile, C) + i * C.value_width, softmax.per_row(factor, acc[i])
+        if tile.splits > 1:
+            write_piece(t, tile, CONSUMER * ROWS, channel, acc[i] * row_factor, C)
+        else:
+            result = (acc[i] * row_factor).to(t.out.dtype.element_ty)
+            if C.wide_stores and i == 0:
+                result = gl.convert_layout(result, _output_layout(C.value_width))
+            write_output(t, s, tile, CONSUMER * ROWS, channel, result, C)
 
 
 @gluon.jit
@@ -219,8 +241,10 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
     EARLY_KEYS: gl.constexpr = C.early_keys if C.invariant else C.keys // 2  # invariance needs one order of adding
     # Start as if after a tile of one step, so that filling the pipeline needs no code of its own.
     nothing = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
-    acc = gl.zeros([ROWS, C.value_width], gl.float32, mma_layout(C.product_width))
-    p = operand.between_tiles(operand.pack(nothing, rings.q.data.dtype, acc))
+    acc: gl.tuple = (gl.zeros([ROWS, C.value_width], gl.float32, mma_layout(C.product_width)),)
+    if C.value_tail:
+        acc += (gl.zeros([ROWS, C.value_tail], gl.float32, mma_layout(C.value_tail)),)
+    p = operand.between_tiles(operand.pack(nothing, rings.q.data.dtype, acc[0]))
     peak, _, total = softmax.no_sums(nothing, n.score_factor, C)
     factor = gl.full_like(peak, 1.0) if C.recast and not C.capped and t.bias is None else n.score_factor
     index, item, steps_before, careful = 0, 0, 1, gl.to_tensor(False)
@@ -243,9 +267,9 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         if C.early_keys > 0:
             softmax.keep_before_wait(sums.total)
         weights, sums = softmax.weigh(weights, sums, EARLY_KEYS, C.keys, f.score, C)
-        acc = hopper.warpgroup_mma_wait(0, [pending])
+        acc = _await_values(pending)
         release(rings.v, v_slot, has_v)
-        p = operand.between_tiles(operand.pack(weights, rings.q.data.dtype, acc))
+        p = operand.between_tiles(operand.pack(weights, rings.q.data.dtype, acc[0]))
         if has_v:
             ended = softmax.end(peak, total, f.score if t.k_scale is None and not C.recast else factor, C)
             finished = reread_tile(rings.tiles, index - 1)
@@ -261,7 +285,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
             if (tile.row + CONSUMER * ROWS >= tile.q_len * C.group) & has_k:
                 _stand_by(rings, item + 1, item + tile.steps, CONSUMER, C)
                 start, stop, last = gl.to_tensor(1), gl.to_tensor(1), gl.to_tensor(1)
-        state = operand.within_tile(p, rings.q.data.dtype, acc), acc, sums
+        state = operand.within_tile(p, rings.q.data.dtype, acc[0]), acc, sums
         state = _steps(t, s, n, f, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
         if C.optimistic:
             state, careful = _optimistic_steps(
@@ -280,26 +304,31 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
 @gluon.jit
 def _load(
     t: Pointers, s: Strides, n: Numbers, tiles: Tiles, cache: gl.tensor, ring: Ring, own: gl.shared_memory_descriptor,
-    VALUES: gl.constexpr, C: gl.constexpr,
+    tails: gl.tuple, VALUES: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     if C.box == 1:
         stream_rows(t, s, n, tiles, own, ring, VALUES, C)
     else:
-        stream_boxes(t, s, n, tiles, cache, (ring,), (own,) if VALUES else None, None, VALUES, C)
+        stream_boxes(
+            t, s, n, tiles, cache, (ring,), (own,) if VALUES else None, tails if len(tails) else None, VALUES, C
+        )
 
 
 @gluon.jit
-def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, values: gl.tensor) -> None:
+def prefill(
+    t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, values: gl.tensor, key_tails: gl.tensor,
+    value_tails: gl.tensor,
+) -> None:  # fmt: skip
     declare_vote()
     LOADERS: gl.constexpr = 32 if C.box == 1 else 1  # threads that say when their copies have landed
     FLOAT8: gl.constexpr = C.float8_stages > 0
     dtype: gl.constexpr = gl.float16 if FLOAT8 else t.query.dtype.element_ty
     q = new_tile_ring(dtype, C.query_stages * C.consumers, ROWS, C.d, 32, 1)
-    k = new_tile_ring(dtype, C.stages, C.keys, C.d, 1 if FLOAT8 else LOADERS, C.consumers)
+    k = new_tile_ring(dtype, C.stages, C.keys, 64 if C.key_tail else C.d, 1 if FLOAT8 else LOADERS, C.consumers)
     v = new_tile_ring(dtype, C.stages, C.keys, C.value_width, 1 if FLOAT8 else LOADERS, C.consumers)
     if FLOAT8:
         loaded_k = new_tile_ring(gl.float8e4nv, C.float8_stages, C.keys, C.d, LOADERS, 1)
-        loaded_v = new_tile_ring(gl.float8e4nv, C.float8_stages, C.keys, C.value_width, LOADERS, 1)
+        loaded_v = new_tile_ring(gl.float8e4nv, C.float8_stages, C.keys, C.value_width + C.value_tail, LOADERS, 1)
     tiles = new_tiles(C.consumers + (4 if FLOAT8 else 3))
     if C.box == 1:
         k_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)
@@ -307,7 +336,12 @@ def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tenso
     else:
         v_own = new_barriers(C.stages, 1)  # only the first is used
         k_own = v_own  # K needs none
-    rings = _Rings(tiles, q, k, v)
+    rings = _Rings(
+        tiles, q, k, v, new_tails(dtype, C.key_tail, C) if C.key_tail else None,
+        new_tails(dtype, C.value_tail, C) if C.value_tail else None,
+    )  # fmt: skip
+    k_tails = (key_tails, rings.k_tails) if C.key_tail and not FLOAT8 else ()
+    v_tails = (value_tails, rings.v_tails) if C.value_tail and not FLOAT8 else ()
     hopper.fence_async_shared()
     begin(C)
 
@@ -316,9 +350,9 @@ def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tenso
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),
             (_attend, (t, s, n, rings, 1, C)),
-            (widen, (tiles, loaded_k, k, loaded_v, v, C)),
-            (_load, (t, s, n, tiles, keys, loaded_k, k_own, False, C)),
-            (_load, (t, s, n, tiles, values, loaded_v, v_own, True, C)),
+            (widen, (tiles, (loaded_k, k, rings.k_tails), (loaded_v, v, rings.v_tails), C)),
+            (_load, (t, s, n, tiles, keys, loaded_k, k_own, k_tails, False, C)),
+            (_load, (t, s, n, tiles, values, loaded_v, v_own, v_tails, True, C)),
             (stream_queries, (t, s, tiles, q, C)),
             (schedule, (t, s, n, tiles, C)),
         ], [4, 4, 1, 1, 1, 1], [224, 40, 24, 24, 24, 24] if C.value_width > 128 else [216, 48, 32, 32, 32, 32],
@@ -327,8 +361,8 @@ def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tenso
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),
             (_attend, (t, s, n, rings, 1, C)),
-            (_load, (t, s, n, tiles, keys, k, k_own, False, C)),
-            (_load, (t, s, n, tiles, values, v, v_own, True, C)),
+            (_load, (t, s, n, tiles, keys, k, k_own, k_tails, False, C)),
+            (_load, (t, s, n, tiles, values, v, v_own, v_tails, True, C)),
             (stream_queries, (t, s, tiles, q, C)),
             (schedule, (t, s, n, tiles, C)),
         ], [4, 1, 1, 1, 1], [232, 40, 40, 40, 40])  # fmt: skip
@@ -337,8 +371,8 @@ def prefill(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tenso
             (_attend, (t, s, n, rings, 0, C)),
             (_attend, (t, s, n, rings, 1, C)),
             (_attend, (t, s, n, rings, 2, C)),
-            (_load, (t, s, n, tiles, keys, k, k_own, False, C)),
-            (_load, (t, s, n, tiles, values, v, v_own, True, C)),
+            (_load, (t, s, n, tiles, keys, k, k_own, k_tails, False, C)),
+            (_load, (t, s, n, tiles, values, v, v_own, v_tails, True, C)),
             (stream_queries, (t, s, tiles, q, C)),
             (schedule, (t, s, n, tiles, C)),
         ], [4, 4, 1, 1, 1, 1], [160, 160, 32, 32, 32, 32])  # fmt: skip

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...common import Pointers, Strides
-from ...runtime.gluon import gather_load
+from ...runtime.gluon import barrier, gather_load
 from .rings import Ring, column_runs, publish, rolled, row_width, wait_empty
 from .softmax import mma_layout
 from .tiles import ROWS, Tile, Tiles, column_start, row_pointers, take_tile, tile_pointers
@@ -25,7 +25,7 @@ def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.cons
             for i in range(rolled(ROWS // 8)):
                 pointers, exists = row_pointers(t.query, s.query, tile, consumer * ROWS + i * 8 + rows, C)
                 for j in gl.static_range((C.d + WIDTH - 1) // WIDTH):
-                    own = column_start(j * WIDTH, C.d, C) + channels
+                    own = column_start(j * WIDTH, WIDTH, C.d, C) + channels
                     target, source = column_runs(ring, slot, j, 8, i), pointers + own
                     wanted = exists if (j + 1) * WIDTH <= C.d else exists & (own >= j * WIDTH) & (own < C.d)
                     if t.k_scale is not None and tile.factor_bits < 0:
@@ -66,14 +66,21 @@ def load_mla_queries(
     t: Pointers, s: Strides, tile: Tile, right: gl.shared_memory_descriptor, rope: gl.shared_memory_descriptor,
     C: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Fills `right` and `rope`, and returns the left half as a wgmma operand."""
+    """Fills `right` and `rope`, and returns the left half as a wgmma operand. The sign of `k_scale` goes into all."""
     HALF: gl.constexpr = right.shape[1]
     copying: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     gather_load(right, *tile_pointers(t.query + HALF, s.query, tile, 0, HALF, copying, C))
-    gather_load(rope, *tile_pointers(t.q_rope, s.q_rope, tile, 0, rope.shape[1], copying, C))
+    if t.q_rope is not None:
+        gather_load(rope, *tile_pointers(t.q_rope, s.q_rope, tile, 0, rope.shape[1], copying, C))
     async_copy.commit_group()
     operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.keys), 2)
     left = gl.load(*tile_pointers(t.query, s.query, tile, 0, HALF, operand, C), 0.0)
     async_copy.wait_group(0)
+    if t.k_scale is not None and tile.factor_bits < 0:
+        left = -left
+        barrier()
+        for j in gl.static_range(HALF // 64 + 1):
+            part = right.slice(64 * j, 64, dim=1) if j < HALF // 64 else rope
+            part.store(-part.load(copying))
     publish()
     return left

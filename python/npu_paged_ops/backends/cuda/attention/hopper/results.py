@@ -9,7 +9,7 @@ from ...common import Pointers, Strides, at2, exp, finite
 from ...runtime.gluon import barrier
 from ..problem import Numbers
 from ..results import head_options, normalise, notes, peaks
-from .softmax import per_row
+from .softmax import per_row, scaled
 from .tiles import ROWS, Tile, column_start, row_pointers, tile_rows
 from .work_list import ENTRIES, ENTRY
 
@@ -25,35 +25,42 @@ def _channels(exists: gl.tensor, first: gl.tensor, x: gl.tensor, C: gl.constexpr
     places = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
     channels = first + places
     if C.dv % x.shape[1] != 0:
-        column = first + places // 64 * 64
-        channels = gl.max_contiguous(gl.multiple_of(column_start(column, C.dv, C) + places % 64, [8, 8]), [1, 8])
+        WIDTH: gl.constexpr = min(x.shape[1], 64)
+        column = first + places // WIDTH * WIDTH
+        channels = column_start(column, WIDTH, C.dv, C) + places % WIDTH
+        channels = gl.max_contiguous(gl.multiple_of(channels, [8, 8]), [1, 8])
         exists &= gl.max_constancy((channels >= column) & (channels < C.dv), [1, 8])
     return channels, exists
 
 
 @gluon.jit
 def join_legs(
-    t: Pointers, n: Numbers, tile: Tile, first_row: gl.constexpr, acc: gl.tensor, ended: gl.tuple, C: gl.constexpr
+    t: Pointers, n: Numbers, tile: Tile, first_row: gl.constexpr, accs: gl.tuple, ended: gl.tuple, C: gl.constexpr
 ) -> gl.tuple:
     """Adds the tile's earlier legs to this one, and keeps the sum for the next. They wait after the work list."""
     peak, total, unit = ended
     rows = gl.program_id(0) * C.rows + first_row + gl.arange(0, ROWS, peak.type.layout)
     kept = (notes(t, n, C) + ENTRIES + (n.batch + 1) * ENTRY).to(gl.pointer_type(gl.float32))
-    kept += rows * (C.value_width + 2)
-    accs = per_row(kept, acc) + 2 + gl.arange(0, C.value_width, gl.SliceLayout(0, acc.type.layout))[None, :]
+    kept += rows * (C.value_width + C.value_tail + 2)
     resumes = tile.resumes != 0
     old_peak, old_total = gl.load(kept, resumes, -math.inf), gl.load(kept + 1, resumes, 0.0)
     new_peak = gl.maximum(peak, old_peak)
     weight, old_weight = exp(peak - finite(new_peak)), exp(old_peak - finite(new_peak))
-    acc, total = acc * per_row(unit * weight, acc), gl.fma(old_total, old_weight, total * weight)
-    if resumes:
-        acc = gl.fma(gl.load(accs), per_row(old_weight, acc), acc)
+    accs, total = scaled(accs, unit * weight), gl.fma(old_total, old_weight, total * weight)
+    joined: gl.tuple = ()
+    for i in gl.static_range(len(accs)):
+        acc = accs[i]
+        channels = i * C.value_width + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :]
+        if resumes:
+            acc = gl.fma(gl.load(per_row(kept, acc) + 2 + channels), per_row(old_weight, acc), acc)
+        if tile.goes_on != 0:
+            gl.store(per_row(kept, acc) + 2 + channels, acc)
+        joined += (acc,)
     if tile.goes_on != 0:
         barrier()  # a row's four lanes have read its peak and total
-        gl.store(accs, acc)
         gl.store(kept, new_peak)
         gl.store(kept + 1, total)
-    return acc, (new_peak, total, gl.full_like(unit, 1.0))
+    return joined, (new_peak, total, gl.full_like(unit, 1.0))
 
 
 @gluon.jit

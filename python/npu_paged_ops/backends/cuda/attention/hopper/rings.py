@@ -37,6 +37,12 @@ def new_buffers(dtype: gl.constexpr, shape: gl.constexpr) -> gl.shared_memory_de
 
 
 @gluon.jit
+def new_tails(dtype: gl.constexpr, WIDTH: gl.constexpr, C: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Beside each slot of a ring, a head's last 16 or 32 channels."""
+    return gl.allocate_shared_memory(dtype, [C.stages, C.keys, WIDTH], gl.NVMMASharedLayout(2 * WIDTH, 16))
+
+
+@gluon.jit
 def new_barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(count):

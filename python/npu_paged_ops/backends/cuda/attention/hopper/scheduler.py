@@ -32,7 +32,7 @@ def _keys_in_ranges(t: Pointers, s: Strides, n: Numbers, entry: Entry, row: gl.t
 
 
 @gluon.jit
-def _factor_bits(t: Pointers, s: Strides, n: Numbers, kv_head: gl.tensor) -> gl.tensor:
+def factor_bits(t: Pointers, s: Strides, n: Numbers, kv_head: gl.tensor) -> gl.tensor:
     factor = n.score_factor
     if t.k_scale is not None:
         factor *= gl.load(at(t.k_scale, s.k_scale, kv_head)).to(gl.float32)
@@ -67,7 +67,7 @@ def _find_tile(
         span = span[0], gl.minimum(span[1], kv_len), span[2], span[3]
     return Tile(
         gl.maximum(high - low, 1), gl.maximum(first + high - 1, 0), entry.seq, kv_head, row, entry.q_start, entry.q_len,
-        kv_len, entry.first_piece + split, entry.splits, value_pass, _factor_bits(t, s, n, kv_head),
+        kv_len, entry.first_piece + split, entry.splits, value_pass, factor_bits(t, s, n, kv_head),
         span[0], span[1], span[2], span[3], 0, 0,
     )  # fmt: skip
 
@@ -82,13 +82,13 @@ def _post_legs(tiles: Tiles, posted: gl.tensor, tile: Tile, C: gl.constexpr) -> 
     while last >= first:
         low = gl.maximum(last // C.leg_steps * C.leg_steps, first)
         flags = (last < tile.last_kv_tile).to(gl.int32), (low > first).to(gl.int32)
-        _post(tiles, posted, (last + 1 - low, last) + tile[2:-2] + flags)  # noqa: RUF005
+        post_and_wait(tiles, posted, (last + 1 - low, last) + tile[2:-2] + flags)  # noqa: RUF005
         posted, last = posted + 1, low - 1
     return posted
 
 
 @gluon.jit
-def _post(tiles: Tiles, posted: gl.tensor, fields: gl.tuple) -> None:
+def post_and_wait(tiles: Tiles, posted: gl.tensor, fields: gl.tuple) -> None:
     post(tiles, posted, fields)
     mbarrier.wait(tiles.claim.index(0), posted & 1)  # until the loader wants another
 
@@ -112,7 +112,7 @@ def schedule(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.constexpr)
             if C.leg_steps:
                 posted = _post_legs(tiles, posted, tile, C)
             else:
-                _post(tiles, posted, tile)
+                post_and_wait(tiles, posted, tile)
                 posted += 1
             claimed = gl.num_programs(0) + gl.atomic_add(header + CLAIMED, 1, sem="relaxed")
     post(tiles, posted, (0,))

@@ -11,7 +11,7 @@ from ...runtime.driver import SWIZZLE_BYTES, Boxes
 from ...runtime.gpu import Gpu
 from ...runtime.plan import Kernel, Plan, Work, is_aligned
 from ...settings import cdiv
-from ..problem import Constants, plan_schedule
+from ..problem import Constants, Schedule, plan_schedule
 from ..results import join_kernel, join_lanes
 from . import work_list
 from .join import join_work
@@ -20,6 +20,7 @@ from .prefill import prefill
 
 _SPLIT_WAVES = 4  # the scratch has room for this many full pieces an SM
 _LEAST_SPLIT = 512  # keys; no shorter context repays the launch of a join
+_MOST_LIST_SPLITS = 32
 _LEG_KEYS = 1 << 14
 
 
@@ -38,6 +39,7 @@ class _Constants(_Shape, Constants):
     rough_tanh: bool
     bfloat16: bool  # the dtype of the weights, and of V in its ring; or else float16
     recast: bool  # see `recast_queries`
+    widened: bool  # see `widen_half`
     overlapping: bool  # see `column_start`
     invariant: bool
     optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
@@ -46,6 +48,8 @@ class _Constants(_Shape, Constants):
     leg_steps: int  # the most that one accumulator sums; 0 for any number
     box: int  # keys in one copy
     value_width: int  # channels of V in an accumulator
+    key_tail: int  # see `_tail`
+    value_tail: int  # beside `value_width`
     passes: int  # over a tile's keys, each for `value_width` channels
     wide_stores: bool  # lanes exchange their results, through 2 KB of shared memory a consumer
     product_width: int  # and in one wgmma
@@ -62,14 +66,21 @@ def _prefill_shape(d: int, value_width: int, float8: bool) -> _Shape:
     return _Shape(2, 64 if d <= 256 else 32, 2, 1, int(float8), 4.0)
 
 
+def _tail(size: int) -> int:
+    """A head that passes 64 channels by little keeps the rest in a narrow buffer, and product, of its own."""
+    return 16 * cdiv(size % 64, 16) if 64 < size <= 96 else 0
+
+
 def _constants(call: AttentionProblem, c: Constants) -> _Constants:
-    is_mla, float8 = call.rope_cache is not None, call.key_cache.itemsize == 1
-    bfloat16 = call.value_cache.dtype == torch.bfloat16
+    is_mla, float8 = call.is_mla, call.key_cache.itemsize == 1
+    bfloat16 = (call.query if is_mla else call.value_cache).dtype == torch.bfloat16
     value_width = c.dv if is_mla else min(max(c.dv_padded, 64), 256)
     shape = _Shape(1, 64, 0, 0, 0, 3.0) if is_mla else _prefill_shape(c.d, value_width, float8)
     # Small boxes keep the rows to clean few, which counts in MLA's KV tiles: they are a third of shared memory.
     box = min(16 if is_mla else 64, shape.keys)
-    if call.key is None:
+    if is_mla and (float8 or call.indices is not None or call.rope_cache is None):
+        box = 1
+    elif call.key is None:
         box = (
             math.gcd(c.page, box)
             if c.page % 8 == 0 and is_aligned(call.key_cache) and is_aligned(call.value_cache)
@@ -77,44 +88,76 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         )
     # With three consumers a second look at the scores would spill; with a wider V it saves nothing.
     optimistic = bfloat16 and value_width <= 128 and shape.consumers == 2 and not call.batch_invariant
+    key_tail, value_tail = (_tail(size) if box > 1 or float8 else 0 for size in (c.d, c.dv))
+    passes, value_width = cdiv(c.dv, value_width), value_width // 2 if value_tail else value_width
     return _Constants(
         **vars(c),
         **vars(shape),
         rough_tanh=c.capped and bfloat16 and call.lse is None,
         bfloat16=bfloat16,
-        recast=float8 and call.query.dtype == torch.bfloat16,
+        recast=float8 and call.query.dtype == torch.bfloat16 and not is_mla,
+        widened=float8 and is_mla,
         overlapping=box > 1 and not float8,
         invariant=call.batch_invariant,
         optimistic=optimistic,
         rows=64 * shape.consumers,
         early_keys=0 if shape.consumers == 3 else shape.keys * (3 if optimistic else 4) // 8,
-        leg_steps=_LEG_KEYS // shape.keys if float8 else 0,
+        leg_steps=_LEG_KEYS // shape.keys if float8 and not is_mla else 0,
         box=box,
         value_width=value_width,
-        passes=cdiv(c.dv, value_width),
+        key_tail=key_tail,
+        value_tail=value_tail,
+        passes=passes,
         wide_stores=not float8 and c.d <= 448,
         product_width=min(value_width, 128 if float8 else 256),  # ptxas refuses 256 in a program of 16 warps
     )
 
 
-def _maps(call: AttentionProblem, box: int) -> list[tuple[str, Boxes]]:
-    """The tensors that TMA reads."""
-    width = SWIZZLE_BYTES // call.key_cache.itemsize
-    if call.key is not None:
-        return [(name, Boxes.of(getattr(call, name), (box, 1, width))) for name in ("key", "value")]
-    names = ("key_cache", "value_cache" if call.rope_cache is None else "rope_cache") if box > 1 else ()
-    return [(name, Boxes.of(getattr(call, name), (1, box, 1, width))) for name in names]
+def _maps(call: AttentionProblem, c: _Constants) -> list[tuple[str, Boxes]]:
+    """The tensors that TMA reads, and then the same again for their tails."""
+    if c.box == 1:
+        return []
+    names = ("key_cache", "rope_cache" if call.is_mla else "value_cache") if call.key is None else ("key", "value")
+    rows = (1, c.box, 1) if call.key is None else (c.box, 1)
+    widths = [SWIZZLE_BYTES // call.key_cache.itemsize] * 2
+    if (c.key_tail or c.value_tail) and not c.float8_stages:
+        widths += [c.key_tail or 16, c.value_tail or 16]
+    return [
+        (name, Boxes.of(getattr(call, name), (*rows, width))) for name, width in zip(names * 2, widths, strict=False)
+    ]
 
 
 def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
-    is_mla = call.rope_cache is not None
-    c, sms, join_rows = _constants(call, Constants.of(call, gpu)), gpu.sms, work_list.JOIN_ROWS.value
+    c = _constants(call, Constants.of(call, gpu))
+    attend = Kernel(mla if call.is_mla else prefill, c, warps=4, maps=_maps(call, c), may_stream=c.box > 1)
+    kernels = [attend, join_kernel(join_work, c, warps=work_list.JOIN_ROWS.value)]
+    schedule = _listed_work(kernels, c, gpu, call.is_mla) if call.indices is None else _lists(kernels, c, gpu)
+    return plan_schedule(call, gpu, schedule)
+
+
+def _lists(kernels: list[Kernel], c: _Constants, gpu: Gpu) -> Schedule:
+    def work(n: dict[str, int]) -> Work:
+        rows, tiles, steps = n["query_rows"], n["tokens"] * cdiv(c.group, c.rows), cdiv(n["list_size"], c.keys)
+
+        def time(splits: int) -> float:
+            return cdiv(tiles * splits, gpu.sms) * (cdiv(steps, splits) + 1 + (splits > 1) * c.piece_cost)
+
+        most_splits = min(steps, _SPLIT_WAVES * gpu.sms // max(tiles, 1), _MOST_LIST_SPLITS)
+        splits = min(range(1, most_splits + 1), key=time, default=1)
+        pieces, lanes = rows * splits * (splits > 1), join_lanes(rows, c.dv, gpu)
+        n |= {"splits": splits, "most_items": tiles * splits, "pieces": pieces, "lanes": lanes}
+        joiners = min(cdiv(rows, work_list.JOIN_ROWS.value), pieces, 2 * gpu.sms // lanes) * lanes
+        return Work(
+            n, [min(tiles * splits, gpu.sms), joiners], pieces and pieces * (c.dv + 2) + work_list.ENTRIES.value
+        )
+
+    return kernels, work
+
+
+def _listed_work(kernels: list[Kernel], c: _Constants, gpu: Gpu, is_mla: bool) -> Schedule:
+    sms, join_rows = gpu.sms, work_list.JOIN_ROWS.value
     listing = work_list.Constants(*(getattr(c, field.name) for field in fields(work_list.Constants)))
-    kernels = [
-        Kernel(work_list.list_work, listing, warps=4, tensors=("context_lens", "cu_seqlens_q", "cu_seqlens_k")),
-        Kernel(mla if is_mla else prefill, c, warps=4, maps=_maps(call, c.box), may_stream=c.box > 1),
-        join_kernel(join_work, c, warps=join_rows),
-    ]
+    lister = Kernel(work_list.list_work, listing, warps=4, tensors=("context_lens", "cu_seqlens_q", "cu_seqlens_k"))
 
     def work(n: dict[str, int]) -> Work:
         batch, tokens, rows = n["batch"], n["tokens"], n["query_rows"]
@@ -132,8 +175,8 @@ def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
         n |= {"sms": sms, "pieces": pieces, "most_items": most_items, "lanes": lanes, "streaming": streaming}
         joiners = min(rows // join_rows + batch, pieces, 2 * sms // lanes) * lanes
         list_size = work_list.ENTRIES.value + (batch + 1) * work_list.ENTRY.value
-        legs = sms * c.rows * (c.value_width + 2) if c.leg_steps and n["capacity"] > _LEG_KEYS else 0
+        legs = sms * c.rows * (c.value_width + c.value_tail + 2) if c.leg_steps and n["capacity"] > _LEG_KEYS else 0
         programs = [min(tokens, 1), min(most_items * c.passes, sms), joiners]
         return Work(n, programs, pieces * (c.dv + 2) + list_size + legs)
 
-    return plan_schedule(call, gpu, (kernels, work))
+    return [lister, *kernels], work

@@ -42,6 +42,15 @@ def per_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
     return x
 
 
+@gluon.jit
+def scaled(accs: gl.tuple, factor: gl.tensor) -> gl.tuple:
+    """An accumulator's parts, times a factor for each row."""
+    result: gl.tuple = ()
+    for i in gl.static_range(len(accs)):
+        result += (accs[i] * per_row(factor, accs[i]),)
+    return result
+
+
 @gluon.constexpr_function
 def _weight_range(bfloat16: bool) -> tuple[float, float]:
     """log2 of the weight that a row's `peak` gets, and of the most that a later key may have before `offset` moves.

@@ -90,13 +90,13 @@ def ask_for_next(tiles: Tiles, tile: Tile, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def column_start(channel: gl.tensor, SIZE: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    """Where the 64 channels that stand for those from `channel` begin, in a head of SIZE.
+def column_start(channel: gl.tensor, WIDTH: gl.constexpr, SIZE: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """Where the WIDTH channels that stand for those from `channel` begin, in a head of SIZE.
 
-    TMA is slow to pad a box, so with `C.overlapping` the last 64 end where the head does, and repeat some before them.
+    TMA is slow to pad a box, so with `C.overlapping` the last ones end where the head does, and repeat some others.
     """
-    if C.overlapping and SIZE > 64 and SIZE % 64 != 0:
-        channel = gl.where(channel > SIZE - 64, SIZE - 64, channel)
+    if C.overlapping and SIZE > WIDTH and SIZE % WIDTH != 0:
+        channel = gl.where(channel > SIZE - WIDTH, SIZE - WIDTH, channel)
     return channel
 
 

@@ -4,19 +4,9 @@ import triton
 import triton.language as tl
 
 from ...common import Pointers, Strides, at
-from ..problem import Numbers, paged_length
+from ..problem import Numbers, paged_length, queries_of
 
 PROBES = tl.constexpr(128)
-
-
-@triton.jit
-def queries_of(t: Pointers, s: Strides, n: Numbers, seq: tl.tensor) -> tl.tuple:
-    """The first token, and the count. A wild offset leaves its sequences out: clamped, it would claim others' rows."""
-    start = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seq), seq <= n.batch, 0).to(tl.int64)
-    stop = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seq + 1), seq < n.batch, 0).to(tl.int64)
-    stop = tl.where(seq == n.batch, n.tokens, stop)
-    sane = (start >= 0) & (start <= stop) & (stop <= n.tokens)
-    return tl.where(sane, start, 0).to(tl.int32), tl.where(sane, stop - start, 0).to(tl.int32)
 
 
 @triton.jit

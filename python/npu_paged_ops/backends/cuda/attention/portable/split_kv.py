@@ -15,12 +15,12 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...common import Pointers, Strides, split_rows
-from ..problem import Numbers, context_length
+from ..problem import Numbers, context_length, queries_of
 from ..results import head_options, join_pieces, notes
 from ..visibility import oldest_key, visible, visible_within
 from .loaders import Source
 from .results import join_row, write_pieces, write_rows
-from .sequences import find_sequence, queries_of
+from .sequences import find_sequence
 from .softmax import Keys, Rows, attend
 from .splits import JOIN, join_note, read_entry, sequence_of_item
 from .tree import load_tree

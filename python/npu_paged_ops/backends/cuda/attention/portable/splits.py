@@ -13,10 +13,9 @@ import triton
 import triton.language as tl
 
 from ...common import SCAN, Pointers, Strides, begin
-from ..problem import Numbers, context_length
+from ..problem import Numbers, context_length, queries_of
 from ..results import notes
 from ..visibility import oldest_key, visible
-from .sequences import queries_of
 
 HEADER, ENTRY, JOIN = tl.constexpr(2), tl.constexpr(3), tl.constexpr(3)  # fields
 # A context well above the mean shares the GPU with shorter ones, so its pieces are this much finer, and go first.

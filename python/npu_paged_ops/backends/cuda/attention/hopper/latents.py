@@ -1,0 +1,226 @@
+"""MLA's loader for what TMA cannot bring: listed keys, small pages and float8. It has three parts.
+
+`find_slots` turns each KV tile into 64 slots of the cache, and a `gather_half` for each half of the channels copies
+those rows. Float8 lands in the back of its own buffer, and whoever accumulates that half first widens it in place.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from ...common import Pointers, Strides, at2
+from ...runtime.gluon import barrier, gather_load, reinterpret
+from ..problem import Numbers
+from .rings import (
+    PLAIN,
+    WARP,
+    Ring,
+    column_runs,
+    new_ring,
+    publish,
+    rolled,
+    row_width,
+    signal,
+    swizzled,
+    uniform,
+    wait_empty,
+    wait_full,
+)
+from .tiles import Tile, Tiles, ask_for_next, take_tile
+
+HALF, ROPE = gl.constexpr(256), gl.constexpr(64)
+GATHERED = gl.constexpr(33)  # arrivals: each lane's copies, and one signal that passes on what `find_slots` wrote
+_KEYS, _RUN = gl.constexpr(64), gl.constexpr(8)  # in a KV tile, and in a turn of the gathering loop
+_LEAD = gl.constexpr(4)  # KV tiles; `find_slots` leads the scores by less: its own slot and the right half's two
+
+
+class Found(NamedTuple):
+    slots: Ring  # -1 for a key that is skipped
+    kept: gl.shared_memory_descriptor  # a bit for each of the others, in two words a KV tile
+
+
+class Half(NamedTuple):
+    """Where a half's rows land, in the cache's dtype."""
+
+    latents: Ring
+    ropes: Ring  # with the same barriers
+
+
+@gluon.jit
+def new_found() -> Found:
+    slots = new_ring(gl.allocate_shared_memory(gl.int32, [1, _KEYS], PLAIN), 1, 1, 2)
+    return Found(slots, gl.allocate_shared_memory(gl.int32, [2 * _LEAD, 1], PLAIN))
+
+
+@gluon.jit
+def _as_loaded(buffers: gl.shared_memory_descriptor, cache: gl.tensor) -> gl.shared_memory_descriptor:
+    if cache is not None and cache.dtype.element_ty == gl.float8e4nv:
+        COLUMNS: gl.constexpr = buffers.shape[0] * buffers.shape[2] // 64
+        buffers = reinterpret(buffers, gl.float8e4nv, [COLUMNS, _KEYS, 128], swizzled(gl.float8e4nv))
+    return buffers
+
+
+@gluon.jit
+def landing(t: Pointers, ring: Ring, ropes: gl.shared_memory_descriptor, landed: gl.shared_memory_descriptor) -> Half:
+    latents = Ring(_as_loaded(ring.data, t.key_cache), landed, ring.empty)
+    return Half(latents, Ring(_as_loaded(ropes, t.rope_cache), landed, ring.empty))
+
+
+@gluon.jit
+def _scales(half: Half, slot: gl.tensor, ROWS: gl.constexpr, i: gl.tensor) -> gl.shared_memory_descriptor:
+    """The two scales of each row in the i-th run. They wait at the front of the buffer."""
+    RUNS: gl.constexpr = _KEYS * 16 // ROWS
+    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    return reinterpret(half.latents.data.index(4 * slot), gl.float32, [RUNS, ROWS, 2], layout).index(i)
+
+
+@gluon.jit
+def _entries(t: Pointers, s: Strides, tile: Tile, kv_tile: gl.tensor) -> gl.tensor:
+    """The KV tile's keys as they were listed. Past the list, each is -1 in the list's dtype."""
+    places = kv_tile * _KEYS + gl.arange(0, _KEYS, WARP)
+    exists = places.to(gl.uint32) < tile.kv_len.to(gl.uint32)
+    if t.indices is not None:
+        entries = gl.load(at2(t.indices, s.indices, tile.q_start, places), exists, -1)
+    else:
+        entries = gl.where(exists, places, -1)
+    return entries
+
+
+@gluon.jit
+def find_slots(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, found: Found, C: gl.constexpr) -> None:
+    """A role of one warp. A key whose page is not in the cache is skipped."""
+    tile, index, item = take_tile(tiles, 0), 0, 0
+    places = gl.arange(0, _KEYS, WARP)
+    while tile.steps > 0:
+        upcoming = _entries(t, s, tile, tile.last_kv_tile)
+        stop = tile.kv_len if t.indices is None else tile.stop
+        for step in range(tile.steps):
+            ask_for_next(tiles, tile, step)
+            keys, seen = upcoming.to(gl.uint32), upcoming.to(gl.uint64) < stop.to(gl.uint64)
+            ids = gl.load(at2(t.block_table, s.block_table, tile.seq, keys // C.page), seen, -1).to(gl.uint32)
+            upcoming = _entries(t, s, tile, tile.last_kv_tile - step - 1)
+            kept = ids <= n.last_key_block.to(gl.uint32)
+            slot = wait_empty(found.slots, item)
+            found.slots.data.index(slot).store(gl.where(kept, (ids * C.page + keys % C.page).to(gl.int32), -1))
+            if t.indices is not None:
+                for word in gl.static_range(2):
+                    bits = gl.sum(gl.where(kept & (places // 32 == word), 1 << places % 32, 0), 0)
+                    found.kept.index(item % _LEAD * 2 + word).store(gl.full([1], bits, gl.int32, WARP))
+            barrier()
+            signal(found.slots.full, slot)
+            item += 1
+        index += 1
+        tile = take_tile(tiles, index)
+
+
+@gluon.jit
+def kept_bits(found: Found, item: gl.tensor) -> gl.tuple:
+    """Of a KV tile that has landed."""
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    low, high = found.kept.index(item % _LEAD * 2).load(layout), found.kept.index(item % _LEAD * 2 + 1).load(layout)
+    return gl.sum(low, 0), gl.sum(high, 0)
+
+
+@gluon.jit
+def hide_skipped(scores: gl.tensor, bits: gl.tuple) -> gl.tensor:
+    if uniform(bits[0] & bits[1]) != -1:
+        keys = gl.arange(0, _KEYS, gl.SliceLayout(0, scores.type.layout))[None, :]
+        scores = gl.where((gl.where(keys < 32, bits[0], bits[1]) >> keys % 32) & 1 != 0, scores, float("-inf"))
+    return scores
+
+
+@gluon.jit
+def _rows(
+    cache: gl.tensor, strides: gl.tuple, run: gl.shared_memory_descriptor, layout: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
+    """[rows, 1] pointers, and which may be read."""
+    slots = run.load(gl.SliceLayout(1, layout))[:, None]
+    return at2(cache, strides, slots.to(gl.uint32) // C.page, slots.to(gl.uint32) % C.page), slots >= 0
+
+
+@gluon.jit
+def _gather(
+    cache: gl.tensor, strides: gl.tuple, START: gl.constexpr, SIZE: gl.constexpr, run: gl.shared_memory_descriptor,
+    ring: Ring, slot: gl.tensor, i: gl.tensor, C: gl.constexpr,
+) -> None:  # fmt: skip
+    """Copies SIZE channels of the i-th run of rows. A row that is skipped becomes zeros."""
+    WIDTH: gl.constexpr = row_width(ring.data.dtype)
+    COLUMNS: gl.constexpr = (SIZE + WIDTH - 1) // WIDTH
+    layout: gl.constexpr = gl.BlockedLayout([_RUN // 4, WIDTH // 8], [4, 8], [1, 1], [1, 0])
+    channels = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+    pointers, wanted = _rows(cache + START, strides, run, layout, C)
+    if SIZE < WIDTH:
+        wanted &= channels < SIZE
+    for j in gl.static_range(COLUMNS):
+        target = column_runs(ring, slot, SIZE // 64 - COLUMNS + j, _RUN, i)
+        gather_load(target, pointers + channels + j * WIDTH, wanted)
+
+
+@gluon.jit
+def gather_half(
+    t: Pointers, s: Strides, tiles: Tiles, found: Found, half: Half, RIGHT: gl.constexpr, C: gl.constexpr
+) -> None:
+    """A role of one warp. The left half's also brings the rope part."""
+    runs = reinterpret(found.slots.data, gl.int32, [_KEYS // _RUN, _RUN], PLAIN)
+    steps, index, item = take_tile(tiles, 0).steps, 0, 0
+    while steps > 0:
+        for _ in range(steps):
+            source, slot = wait_full(found.slots, item), wait_empty(half.latents, item)
+            for i in range(rolled(_KEYS // _RUN)):
+                run = runs.index(i)
+                _gather(t.key_cache, s.key_cache, RIGHT * HALF, HALF, run, half.latents, slot, i, C)
+                if t.rope_cache is not None and not RIGHT:
+                    _gather(t.rope_cache, s.rope_cache, 0, ROPE, run, half.ropes, slot, i, C)
+            if t.scale_cache is not None:
+                layout: gl.constexpr = gl.BlockedLayout([1, 2], [32, 1], [1, 1], [1, 0])
+                rows, wanted = _rows(
+                    t.scale_cache + 2 * RIGHT, s.scale_cache, found.slots.data.index(source), layout, C
+                )
+                both = gl.arange(0, 2, gl.SliceLayout(0, layout))[None, :]
+                gather_load(_scales(half, slot, _KEYS, 0), rows + both, wanted)
+            async_copy.mbarrier_arrive(half.latents.full.index(slot), increment_count=False)
+            barrier()
+            signal(half.latents.full, slot)
+            signal(found.slots.empty, source)
+            item += 1
+        index += 1
+        steps = take_tile(tiles, index).steps
+
+
+@gluon.jit
+def _widened(x: gl.tensor, scale: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    if scale is not None:
+        x = x.to(gl.float32) * scale
+    elif dtype == gl.bfloat16:  # converted directly, each value would go through the slow special function unit
+        x = x.to(gl.float32)
+    return x.to(dtype)
+
+
+@gluon.jit
+def widen_half(
+    t: Pointers, half: Half, ring: Ring, ropes: gl.shared_memory_descriptor, item: gl.tensor, RIGHT: gl.constexpr
+) -> None:
+    """Fills `ring`'s slot from the float8 in its back, 32 rows by 128 channels at a time. Each is read before anything
+    is written over it."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1])
+    slot = wait_full(half.latents, item)
+    for turn in range(rolled(2)):
+        i = 1 - turn  # the scales lie under the first rows
+        if t.scale_cache is not None:
+            both = _scales(half, slot, 32, i)
+            scales = both.slice(0, 1, dim=1).load(layout), both.slice(1, 1, dim=1).load(layout)
+        for group in gl.static_range(2):
+            narrow = column_runs(half.latents, slot, 2 + group, 32, i)
+            columns = narrow.slice(0, 64, dim=1).load(layout), narrow.slice(64, 64, dim=1).load(layout)
+            barrier()
+            for j in gl.static_range(2):
+                x = _widened(columns[j], None if t.scale_cache is None else scales[group], ropes.dtype)
+                column_runs(ring, slot, 2 * group + j, 32, i).store(x)
+        if half.ropes.data.dtype == gl.float8e4nv and not RIGHT:
+            rope = column_runs(half.ropes, slot, 0, 32, i).slice(0, 64, dim=1).load(layout)
+            barrier()
+            column_runs(Ring(ropes, ring.full, ring.empty), slot, 0, 32, i).store(_widened(rope, None, ropes.dtype))
+    publish()
+    signal(ring.full, slot)

@@ -1,0 +1,76 @@
+"""The Hopper MLA kernel on what it has to gather: listed keys, small pages and float8."""
+
+import math
+
+import pytest
+import torch
+
+from tests import oracle
+from tests.backend import BF16, F8, F16, only
+from tests.cases import attend, check_attention, expected_of, ints, mla_case, sparse_case
+
+pytestmark = only("cuda")
+
+WIDE = {"latent": 512, "rope": 64, "dtype": BF16, "heads": 40}
+BATCHES = ([1, 64, 0, 65, 700], None), ([1, 64, 0, 300], [2, 3, 1, 2]), ([1500], None)
+
+
+@pytest.fixture(autouse=True)
+def _served_by_hopper(launched, expects_hopper):
+    yield
+    if expects_hopper:
+        assert "mla" in launched and launched <= {"list_work", "mla", "join_work"}
+
+
+def listed(lengths, query_lens, **settings):
+    return sparse_case(lengths, query_lens, top_k=200 if len(lengths) > 1 else 1100, **settings)
+
+
+def cases(build, **settings):
+    for lengths, query_lens in BATCHES:
+        yield build(lengths, query_lens, padding=2 if query_lens else 0, **WIDE | settings)
+
+
+@pytest.mark.parametrize(
+    ("build", "settings"),
+    [
+        (listed, {"heads": 128, "page": 64}),
+        (listed, {"rope": 0, "dtype": F16, "index_dtype": torch.int64, "sinks": torch.randn(40)}),
+        (mla_case, {"page": 3}),
+    ],
+)
+def test_16_bits(backend, build, settings):
+    for case in cases(build, **settings):
+        check_attention(backend, case)
+
+
+@pytest.mark.parametrize("build", [mla_case, listed])
+def test_a_scale_for_each_group(backend, build):
+    for case in cases(build):
+        latent, scales = case["latent_cache"].to(F8), torch.randint(-3, 2, (*case["latent_cache"].shape[:3], 4)).exp2()
+        scales[case["latent_cache"][..., 0].isnan()] = math.nan
+        expected = expected_of(case | {"latent_cache": latent.double() * scales.repeat_interleave(128, 3)})
+        oracle.assert_attention(attend(backend, case | {"latent_cache": latent, "scale_cache": scales}), expected)
+
+
+@pytest.mark.parametrize(
+    ("build", "dtype", "k_scale"),
+    [(mla_case, BF16, torch.tensor(-0.3)), (mla_case, BF16, torch.tensor(0.0)), (listed, F16, 0.3)],
+)
+def test_one_scale(backend, build, dtype, k_scale):
+    for case in cases(build, dtype=dtype):
+        narrow = {name: case[name].to(F8) for name in ("latent_cache", "rope_cache")}
+        expected = expected_of(case | {name: x.double() * k_scale for name, x in narrow.items()})
+        oracle.assert_attention(attend(backend, case | narrow | {"k_scale": k_scale}), expected)
+
+
+def test_lists_that_are_mostly_skipped(backend):
+    indices = torch.full((4, 1100), -1)
+    indices[0, -1], indices[1, 0], indices[2, 600] = 3, 4, 5
+    indices[3, :6] = ints([2**32 + 1, 1 - 2**32, 2**63 - 1, -(2**63), 20, 19], torch.int64)
+    check_attention(backend, mla_case([20] * 4, **WIDE) | {"indices": indices})
+
+
+def test_many_sequences_and_empty_lists(backend):
+    check_attention(backend, sparse_case([9] * 70, [b % 9 == 0 for b in range(69)] + [2], padding=1, **WIDE))
+    check_attention(backend, sparse_case([9, 0], top_k=0, **WIDE))
