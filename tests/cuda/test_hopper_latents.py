@@ -74,3 +74,9 @@ def test_lists_that_are_mostly_skipped(backend):
 def test_many_sequences_and_empty_lists(backend):
     check_attention(backend, sparse_case([9] * 70, [b % 9 == 0 for b in range(69)] + [2], padding=1, **WIDE))
     check_attention(backend, sparse_case([9, 0], top_k=0, **WIDE))
+
+
+def test_a_dense_call_leaves_no_kernel_that_a_sparse_one_mistakes_for_its_own(backend):
+    """Their joins get numbers of the same types, under other names."""
+    check_attention(backend, mla_case([1500], **WIDE))
+    check_attention(backend, listed([1500], None, **WIDE))

@@ -44,8 +44,10 @@ class Pointer(NamedTuple):
 
 
 class Signature(NamedTuple):
-    pointers: Any  # a record of Pointer or None; the last is the scratch
-    numbers: Any  # a record of type names
+    """Its names are in pairs, not in records: two records are equal whatever their fields are called."""
+
+    pointers: tuple[tuple[str, Pointer | None], ...]  # the last is the scratch
+    numbers: tuple[tuple[str, str], ...]  # each one's type
     constants: Any
     maps: tuple[tuple[str, tuple[int, ...]], ...]  # the element type and the box of each tensor map
     streaming_flag: int | None  # the parameter that says whether its asynchronous copies read each byte once
@@ -91,7 +93,7 @@ def _source(kernel: Any, signature: Signature) -> Any:
     s: dict[str, Any] = {}
     fixed: dict[tuple[int, ...], Any] = {(3,): _as_constexprs(signature.constants).value}
     hints: dict[tuple[int, ...], Any] = {}
-    for i, (name, pointer) in enumerate(signature.pointers._asdict().items()):
+    for i, (name, pointer) in enumerate(signature.pointers):
         if pointer is None:
             t[name] = s[name] = "constexpr"
             fixed[0, i] = fixed[1, i] = None
@@ -107,7 +109,7 @@ def _source(kernel: Any, signature: Signature) -> Any:
             elif pointer.alignment:
                 elements = 8 * pointer.alignment // tl.str_to_ty(pointer.element, None).primitive_bitwidth
                 hints[1, i, axis] = [["tt.divisibility", elements]]
-    arguments = {"t": record(t), "s": record(s), "n": signature.numbers, "C": "constexpr"}
+    arguments = {"t": record(t), "s": record(s), "n": record(dict(signature.numbers)), "C": "constexpr"}
     if not kernel.is_gluon():
         return ASTSource(kernel, arguments, fixed, hints)
 

@@ -121,12 +121,12 @@ def plan(
     described = {name: None if x is None else _describe(name, x, name in data, gpu) for name, x in tensors.items()}
     pointers = record({**described, "scratch": Pointer("fp32", (), 16)})
     integers = work(call).integers
-    numbers = record({name: _NUMBER_TYPES[type(x)] for name, x in (integers | floats(call)).items()})
+    numbers = tuple((name, _NUMBER_TYPES[type(x)]) for name, x in (integers | floats(call)).items())
     signatures, jobs = [], []
     for kernel in () if INTERPRETING else kernels:
         maps = tuple([(getattr(pointers, name).element, boxes.box) for name, boxes in kernel.maps])
-        used = record({name: x if kernel.uses(name) else None for name, x in pointers._asdict().items()})
-        last_integer = sum(1 + x.strides.count(None) for x in used if x) + len(integers) - 1
+        used = tuple((name, x if kernel.uses(name) else None) for name, x in pointers._asdict().items())
+        last_integer = sum(1 + x.strides.count(None) for _, x in used if x) + len(integers) - 1
         flag = last_integer if kernel.may_stream else None
         signatures.append(signature := compiler.Signature(used, numbers, kernel.constants, maps, flag))
         jobs.append((kernel.function, signature, kernel.warps, kernel.registers, gpu, call[0].device))
