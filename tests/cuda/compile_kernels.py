@@ -78,11 +78,11 @@ def latent_caches(token_bytes, dtype=BF16):
     return *pool.view(dtype).split([512, 64], -1), {}
 
 
-def mla(heads=16, dtype=BF16, token_bytes=1152, **options):
+def mla(heads=16, dtype=BF16, token_bytes=1152, scale=0.1, **options):
     *caches, scales = latent_caches(token_bytes, dtype)
     queries = torch.empty(2, heads, 576, dtype=dtype).split([512, 64], -1)
     operator = ops.sparse_mla if "indices" in options else ops.mla_decode
-    operator(*queries, *caches, indices(2, 256), indices(2), scale=0.1, **scales, **options)
+    operator(*queries, *caches, indices(2, 256), indices(2), scale=scale, **scales, **options)
 
 
 def store_656():
@@ -151,11 +151,12 @@ CASES = {
 }
 SM_90_CASES = {  # each takes code or settings that no case above does
     "decode int64": lambda: attention(False, BF16, 128, index=torch.int64),
-    "mla sparse float8 of 656 bytes": lambda: mla(token_bytes=656, indices=indices(2, 2048, dtype=torch.int64)),
+    "mla portable of 576 bytes": lambda: mla(token_bytes=576, scale=-0.1),
+    "mla portable of 656 bytes": lambda: mla(token_bytes=656, scale=-0.1, indices=indices(2, 2048, dtype=torch.int64)),
     "mla sparse float8 of 128 heads": lambda: mla(
         128, token_bytes=656, indices=indices(2, 2048), cu_seqlens_q=indices(3)
     ),
-    "mla float8 of 128 heads": lambda: mla(128, token_bytes=576),
+    "mla sparse, one query each": lambda: mla(128, indices=indices(2, 2048)),
     "indexer float8": lambda: indexer(F8, cu_seqlens_q=indices(3)),
     "prefill 64": lambda: attention(True, BF16, 64),
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),

@@ -16,7 +16,7 @@ HOPPER_CASES = [
     "prefill", "prefill options", "prefill 64", "prefill 256 capped", "prefill two-sided",
     "prefill float8", "prefill 512 gathered", "prefill biased", "prefill masked", "prefill unpaged",
     "mla of several queries", "mla of 128 heads", "mla sparse", "mla sparse float8 of 128 heads",
-    "mla float8 of 128 heads",
+    "mla float8 of 576 bytes",
 ]  # fmt: skip
 
 
@@ -72,9 +72,11 @@ def test_hopper_kernels():
     assert reports["prefill portable"]["kernels"] == ["list_splits", "attend_tiles", "join_tiles"]
     assert reports["decode int64"]["copies_in_flight"] == reports["decode"]["copies_in_flight"] > 0
     # The engines' formats are copied in 16 bytes: two KV tiles of 64 keys before the loop, and one in it.
-    for case, key_bytes in ("mla float8 of 576 bytes", 576), ("mla sparse float8 of 656 bytes", 640):
+    for case, key_bytes in ("mla portable of 576 bytes", 576), ("mla portable of 656 bytes", 640):
         assert reports[case]["copied_bytes"] == 3 * 64 * key_bytes and reports[case]["copies_in_flight"], case
     assert reports["indexer float8"]["copied_bytes"] >= 3 * 64 * 128 and reports["indexer float8"]["copies_in_flight"]
+    # These joins get numbers of the same types, under other names.
+    assert reports["mla of 128 heads"]["hashes"][-1] != reports["mla sparse, one query each"]["hashes"][-1]
     assert reports["prefill portable invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
     for case in HOPPER_CASES:
         report = reports[case]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.backend import BF16, F8, F16, F32, only
-from tests.cases import attention_case, check_attention, operator_of, strided, varlen_case
+from tests.cases import attention_case, check_attention, operator_of, sparse_case, strided, varlen_case
 from tests.cuda.test_hopper import wide_mla_case
 
 pytestmark = only("cuda")
@@ -35,6 +35,8 @@ def prefill_case(**settings):
         (lambda: attention_case([40, 7], d=128), "attend_shares", "attend_shares"),
         (lambda: wide_mla_case([40, 7], heads=32), "attend_shares", "attend_shares"),
         (lambda: wide_mla_case([40, 7], heads=64), "mla", "attend_shares"),
+        (lambda: wide_mla_case([40, 7], heads=16, cache_dtype=F8), "mla", "attend_shares"),
+        (lambda: sparse_case([40, 7], heads=16, latent=512, rope=64), "mla", "attend_lists"),
         (lambda: wide_mla_case([40, 7], [2, 2], heads=16), "mla", "attend_tiles"),
     ],
 )
@@ -65,7 +67,7 @@ def test_a_hopper_gpu_warns_once_of_a_triton_that_it_does_not_know(backend, laun
 def test_check_names_each_kernel_and_why_not_a_faster_one(backend, expects_hopper, check):
     cases = re.findall(r" ok\n +served by (.*)\n(?: +the faster Hopper kernel needs (.*))?", check("cuda:0")[1])
     assert len(cases) == (17 if torch.cuda.get_device_capability() >= (8, 9) else 14)
-    decode, prefill, alibi, mla = cases[4:8]
+    (decode, prefill, alibi), mla = cases[4:7], cases[10]
     assert decode == ("attend_shares, join_shares", "")
     if expects_hopper:
         assert prefill == alibi == ("list_work, prefill, join_work", "")

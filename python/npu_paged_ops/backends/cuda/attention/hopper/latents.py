@@ -1,7 +1,7 @@
 """MLA's loader for what TMA cannot bring: listed keys, small pages and float8. It has three parts.
 
-`find_slots` turns each KV tile into 64 slots of the cache, and a `gather_half` for each half of the channels copies
-those rows. Float8 lands in the back of its own buffer, and whoever accumulates that half first widens it in place.
+`find_slots` turns each KV tile into 64 slots of the cache, and `gather` copies those rows, a half of the channels at a
+time. Float8 lands in the back of its own buffer, and whoever accumulates that half first widens it in place.
 """
 
 from typing import NamedTuple
@@ -31,9 +31,9 @@ from .rings import (
 from .tiles import Tile, Tiles, ask_for_next, take_tile
 
 HALF, ROPE = gl.constexpr(256), gl.constexpr(64)
-GATHERED = gl.constexpr(33)  # arrivals: each lane's copies, and one signal that passes on what `find_slots` wrote
-_KEYS, _RUN = gl.constexpr(64), gl.constexpr(8)  # in a KV tile, and in a turn of the gathering loop
-_LEAD = gl.constexpr(4)  # KV tiles; `find_slots` leads the scores by less: its own slot and the right half's two
+GATHERED = gl.constexpr(65)  # arrivals: each lane's copies, and one signal that passes on what `find_slots` wrote
+_KEYS = gl.constexpr(64)  # in a KV tile
+_LEAD = gl.constexpr(4)  # of `find_slots` on the scores, in KV tiles: its own, `gather`'s, and the right half's two
 
 
 class Found(NamedTuple):
@@ -50,7 +50,7 @@ class Half(NamedTuple):
 
 @gluon.jit
 def new_found() -> Found:
-    slots = new_ring(gl.allocate_shared_memory(gl.int32, [1, _KEYS], PLAIN), 1, 1, 2)
+    slots = new_ring(gl.allocate_shared_memory(gl.int32, [1, _KEYS], PLAIN), 1, 1, 1)
     return Found(slots, gl.allocate_shared_memory(gl.int32, [2 * _LEAD, 1], PLAIN))
 
 
@@ -66,6 +66,16 @@ def _as_loaded(buffers: gl.shared_memory_descriptor, cache: gl.tensor) -> gl.sha
 def landing(t: Pointers, ring: Ring, ropes: gl.shared_memory_descriptor, landed: gl.shared_memory_descriptor) -> Half:
     latents = Ring(_as_loaded(ring.data, t.key_cache), landed, ring.empty)
     return Half(latents, Ring(_as_loaded(ropes, t.rope_cache), landed, ring.empty))
+
+
+@gluon.jit
+def _back(half: Half, slot: gl.tensor) -> gl.shared_memory_descriptor:
+    """Where a slot's rows land: all of it, or for float8 its second half."""
+    data = half.latents.data
+    if data.dtype == gl.float8e4nv:
+        data = reinterpret(data, data.dtype, [data.shape[0] // 2, _KEYS, HALF], swizzled(data.dtype))
+        slot = 2 * slot + 1
+    return data.index(slot)
 
 
 @gluon.jit
@@ -132,58 +142,47 @@ def hide_skipped(scores: gl.tensor, bits: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _rows(
-    cache: gl.tensor, strides: gl.tuple, run: gl.shared_memory_descriptor, layout: gl.constexpr, C: gl.constexpr
-) -> gl.tuple:
-    """[rows, 1] pointers, and which may be read."""
-    slots = run.load(gl.SliceLayout(1, layout))[:, None]
-    return at2(cache, strides, slots.to(gl.uint32) // C.page, slots.to(gl.uint32) % C.page), slots >= 0
-
-
-@gluon.jit
 def _gather(
-    cache: gl.tensor, strides: gl.tuple, START: gl.constexpr, SIZE: gl.constexpr, run: gl.shared_memory_descriptor,
-    ring: Ring, slot: gl.tensor, i: gl.tensor, C: gl.constexpr,
+    target: gl.shared_memory_descriptor, cache: gl.tensor, strides: gl.tuple, slots: gl.tensor, SIZE: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Copies SIZE channels of the i-th run of rows. A row that is skipped becomes zeros."""
-    WIDTH: gl.constexpr = row_width(ring.data.dtype)
-    COLUMNS: gl.constexpr = (SIZE + WIDTH - 1) // WIDTH
-    layout: gl.constexpr = gl.BlockedLayout([_RUN // 4, WIDTH // 8], [4, 8], [1, 1], [1, 0])
-    channels = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
-    pointers, wanted = _rows(cache + START, strides, run, layout, C)
-    if SIZE < WIDTH:
-        wanted &= channels < SIZE
-    for j in gl.static_range(COLUMNS):
-        target = column_runs(ring, slot, SIZE // 64 - COLUMNS + j, _RUN, i)
-        gather_load(target, pointers + channels + j * WIDTH, wanted)
+    """Copies SIZE channels of each slot. A row that is skipped becomes zeros."""
+    WIDTH: gl.constexpr = target.shape[1]
+    EACH: gl.constexpr = min(row_width(target.dtype) // 8, WIDTH)  # channels a lane: 16 bytes, or all
+    ACROSS: gl.constexpr = min(WIDTH // EACH, 8)
+    layout: gl.constexpr = gl.BlockedLayout([1, EACH], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
+    slots = gl.convert_layout(slots, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
+    channels, rows = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :], slots.to(gl.uint32)
+    if strides[0] == C.page * strides[1]:  # one multiplication
+        pointers = cache + channels + rows.to(gl.int64) * strides[1]
+    else:
+        pointers = at2(cache + channels, strides, rows // C.page, rows % C.page)
+    gather_load(target, pointers, slots >= 0 if SIZE == WIDTH else (slots >= 0) & (channels < SIZE))
 
 
 @gluon.jit
-def gather_half(
-    t: Pointers, s: Strides, tiles: Tiles, found: Found, half: Half, RIGHT: gl.constexpr, C: gl.constexpr
-) -> None:
-    """A role of one warp. The left half's also brings the rope part."""
-    runs = reinterpret(found.slots.data, gl.int32, [_KEYS // _RUN, _RUN], PLAIN)
+def gather(t: Pointers, s: Strides, tiles: Tiles, found: Found, halves: gl.tuple, C: gl.constexpr) -> None:
+    """A role of two warps. They read a KV tile's slots once: a read among the copies would wait for those before it."""
+    by_eight_lanes: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0]))
     steps, index, item = take_tile(tiles, 0).steps, 0, 0
     while steps > 0:
         for _ in range(steps):
-            source, slot = wait_full(found.slots, item), wait_empty(half.latents, item)
-            for i in range(rolled(_KEYS // _RUN)):
-                run = runs.index(i)
-                _gather(t.key_cache, s.key_cache, RIGHT * HALF, HALF, run, half.latents, slot, i, C)
-                if t.rope_cache is not None and not RIGHT:
-                    _gather(t.rope_cache, s.rope_cache, 0, ROPE, run, half.ropes, slot, i, C)
-            if t.scale_cache is not None:
-                layout: gl.constexpr = gl.BlockedLayout([1, 2], [32, 1], [1, 1], [1, 0])
-                rows, wanted = _rows(
-                    t.scale_cache + 2 * RIGHT, s.scale_cache, found.slots.data.index(source), layout, C
-                )
-                both = gl.arange(0, 2, gl.SliceLayout(0, layout))[None, :]
-                gather_load(_scales(half, slot, _KEYS, 0), rows + both, wanted)
-            async_copy.mbarrier_arrive(half.latents.full.index(slot), increment_count=False)
+            source = found.slots.data.index(wait_full(found.slots, item))
+            slots, own = source.load(by_eight_lanes), source.load(gl.BlockedLayout([1], [32], [2], [0]))
             barrier()
-            signal(half.latents.full, slot)
-            signal(found.slots.empty, source)
+            signal(found.slots.empty, 0)
+            for i in gl.static_range(2):
+                half = halves[i]
+                # Hidden from the compilers, which would keep every address from one half, or KV tile, to the next.
+                slot = uniform(wait_empty(half.latents, item))
+                slots |= slot >> 31
+                _gather(_back(half, slot), t.key_cache + i * HALF, s.key_cache, slots, HALF, C)
+                if t.rope_cache is not None and i == 0:
+                    _gather(half.ropes.data.index(slot), t.rope_cache, s.rope_cache, slots, ROPE, C)
+                if t.scale_cache is not None:
+                    _gather(_scales(half, slot, _KEYS, 0), t.scale_cache + 2 * i, s.scale_cache, own, 2, C)
+                async_copy.mbarrier_arrive(half.latents.full.index(slot), increment_count=False)
+                signal(half.latents.full, slot)
             item += 1
         index += 1
         steps = take_tile(tiles, index).steps

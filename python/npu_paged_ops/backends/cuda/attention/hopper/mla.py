@@ -82,8 +82,8 @@ def _score(
     zeros = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     tile, index, item = hold_tile(rings.tiles, 0), 0, 0
     while tile.steps > 0:
-        q_left = load_mla_queries(t, s, tile, q_right.index(0), q_rope.index(0), C)
-        f = factors(t, s, n, tile, 0, None, C)
+        q_left, down = load_mla_queries(t, s, tile, q_right.index(0), q_rope.index(0), C)
+        f = factors(t, s, n, tile, 0, down if C.recast else None, C)
         sums = softmax.no_sums(zeros, f.score, C)
         masked_steps, item = clear_steps(t, n, tile, 0, C)[0], uniform(item)
         slot = item * 0
@@ -163,10 +163,10 @@ def _accumulate(t: Pointers, s: Strides, rings: _Rings, half: Half, RIGHT: gl.co
         else:  # by way of the last KV tile's spent slot, so that each warp writes whole rows
             staging = ring.data.index(slot_of(ring.full, item - 1))
             barrier()
-            staging.store(acc.to(staging.dtype))
+            staging.store(acc.to(t.out.dtype.element_ty).to(staging.dtype, bitcast=True))
             barrier()
             whole_rows = staging.load(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0]))
-            write_output(t, s, tile, 0, RIGHT * HALF, whole_rows, C)
+            write_output(t, s, tile, 0, RIGHT * HALF, whole_rows.to(t.out.dtype.element_ty, bitcast=True), C)
         publish()
         _release(rings, item - 1, True, RIGHT)
         let_go(rings.tiles, index)
@@ -185,10 +185,10 @@ def _schedule(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.constexpr
 @gluon.jit
 def mla(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, ropes: gl.tensor) -> None:
     declare_vote()
-    dtype: gl.constexpr = t.query.dtype.element_ty
+    dtype: gl.constexpr = gl.bfloat16 if C.bfloat16 else gl.float16
     WRITERS: gl.constexpr = latents.GATHERED if C.box == 1 and not C.widened else 1
     rings = _Rings(
-        new_tiles(6 if C.box == 1 else 4),
+        new_tiles(5 if C.box == 1 else 4),
         new_ring(new_buffers(dtype, [_LEFT_SLOTS, C.keys, HALF]), _LEFT_SLOTS, WRITERS, 2),
         new_ring(new_buffers(dtype, [_RIGHT_SLOTS, C.keys, HALF]), _RIGHT_SLOTS, WRITERS, 1),
         new_buffers(dtype, [_LEFT_SLOTS, C.keys, ROPE]),
@@ -217,11 +217,10 @@ def mla(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, r
             (_score, (t, s, n, rings, q_right, q_rope, found, C)),
             (_accumulate, (t, s, rings, left, 0, C)),
             (_accumulate, (t, s, rings, right, 1, C)),
-            (latents.gather_half, (t, s, rings.tiles, found, left, 0, C)),
-            (latents.gather_half, (t, s, rings.tiles, found, right, 1, C)),
+            (latents.gather, (t, s, rings.tiles, found, (left, right), C)),
             (latents.find_slots, (t, s, n, rings.tiles, found, C)),
             (_schedule, (t, s, n, rings.tiles, C)),
-        ], [4, 4, 1, 1, 1, 1], [160, 160, 24, 24, 24, 24])  # fmt: skip
+        ], [4, 4, 2, 1, 1], [160, 160, 24, 24, 24])  # fmt: skip
     else:
         gl.warp_specialize([
             (_score, (t, s, n, rings, q_right, q_rope, None, C)),

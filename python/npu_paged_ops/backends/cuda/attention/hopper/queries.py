@@ -7,8 +7,10 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from ...common import Pointers, Strides
 from ...runtime.gluon import barrier, gather_load
 from .rings import Ring, column_runs, publish, rolled, row_width, wait_empty
-from .softmax import mma_layout
+from .softmax import mma_layout, per_row
 from .tiles import ROWS, Tile, Tiles, column_start, row_pointers, take_tile, tile_pointers
+
+_COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
@@ -39,48 +41,75 @@ def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.cons
 
 
 @gluon.jit
-def recast_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """Turns a consumer's bfloat16 queries into float16 in place, as float8 widens to that in a quarter of the work.
+def _recast(columns: gl.tuple, largest: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Turns bfloat16 queries into float16 in place, as float8 widens to that in a quarter of the work.
 
-    A power of two first brings each row's largest value to 2^14, which loses nothing that could matter. Returns its
-    inverse.
+    A power of two first brings each row's largest value, or `largest` if that is more, to 2^14. That loses nothing that
+    could matter. Returns that power, and its inverse.
     """
-    COLUMNS: gl.constexpr = (C.d + 63) // 64
     layout: gl.constexpr = mma_layout(64)
-    largest = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, layout))
-    for j in gl.static_range(COLUMNS):
-        q = column_runs(ring, slot, j, ROWS, 0).load(layout).to(gl.bfloat16, bitcast=True)
+    for j in gl.static_range(len(columns)):
+        q = columns[j].load(layout).to(gl.bfloat16, bitcast=True)
         largest = gl.maximum(largest, gl.max(gl.abs(q.to(gl.float32)), 1))
     exponent = gl.maximum(largest.to(gl.int32, bitcast=True) >> 23, 64)
     up = ((268 - exponent) << 23).to(gl.float32, bitcast=True)
-    for j in gl.static_range(COLUMNS):
-        column = column_runs(ring, slot, j, ROWS, 0)
-        column.store((column.load(layout).to(gl.bfloat16, bitcast=True).to(gl.float32) * up[:, None]).to(gl.float16))
+    for j in gl.static_range(len(columns)):
+        q = columns[j].load(layout).to(gl.bfloat16, bitcast=True)
+        columns[j].store((q.to(gl.float32) * up[:, None]).to(gl.float16))
     publish()
     down = ((exponent - 14) << 23).to(gl.float32, bitcast=True)
-    return gl.convert_layout(down, gl.SliceLayout(1, mma_layout(C.keys)), assert_trivial=True)
+    return up, gl.convert_layout(down, gl.SliceLayout(1, mma_layout(C.keys)), assert_trivial=True)
+
+
+@gluon.jit
+def recast_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """`_recast` for a consumer's queries. Returns the factor that undoes it."""
+    columns: gl.tuple = ()
+    for j in gl.static_range((C.d + 63) // 64):
+        columns += (column_runs(ring, slot, j, ROWS, 0),)
+    return _recast(columns, gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, mma_layout(64))), C)[1]
+
+
+@gluon.jit
+def _gather_rows(
+    target: gl.shared_memory_descriptor, x: gl.tensor, strides: gl.tuple, tile: Tile, C: gl.constexpr
+) -> gl.tuple:
+    """Returns the target's columns."""
+    x = x.to(gl.pointer_type(target.dtype))
+    gather_load(target, *tile_pointers(x, strides, tile, 0, target.shape[1], _COPYING, C))
+    columns: gl.tuple = ()
+    for j in gl.static_range(target.shape[1] // 64):
+        columns += (target.slice(64 * j, 64, dim=1),)
+    return columns
 
 
 @gluon.jit
 def load_mla_queries(
     t: Pointers, s: Strides, tile: Tile, right: gl.shared_memory_descriptor, rope: gl.shared_memory_descriptor,
     C: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    """Fills `right` and `rope`, and returns the left half as a wgmma operand. The sign of `k_scale` goes into all."""
+) -> gl.tuple:  # fmt: skip
+    """Fills `right` and `rope`. Returns the left half as a wgmma operand, and the factor that undoes any `_recast`.
+
+    The sign of `k_scale` goes into all.
+    """
     HALF: gl.constexpr = right.shape[1]
-    copying: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    gather_load(right, *tile_pointers(t.query + HALF, s.query, tile, 0, HALF, copying, C))
+    columns = _gather_rows(right, t.query + HALF, s.query, tile, C)
     if t.q_rope is not None:
-        gather_load(rope, *tile_pointers(t.q_rope, s.q_rope, tile, 0, rope.shape[1], copying, C))
+        columns += _gather_rows(rope, t.q_rope, s.q_rope, tile, C)
     async_copy.commit_group()
     operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.keys), 2)
     left = gl.load(*tile_pointers(t.query, s.query, tile, 0, HALF, operand, C), 0.0)
     async_copy.wait_group(0)
+    down = gl.to_tensor(1.0)
+    if C.recast:
+        largest = gl.max(gl.abs(left).to(gl.float32), 1)
+        barrier()
+        up, down = _recast(columns, gl.convert_layout(largest, gl.SliceLayout(1, mma_layout(64)), True), C)
+        left = (left * per_row(up.to(gl.bfloat16), left)).to(gl.float16)
     if t.k_scale is not None and tile.factor_bits < 0:
         left = -left
         barrier()
-        for j in gl.static_range(HALF // 64 + 1):
-            part = right.slice(64 * j, 64, dim=1) if j < HALF // 64 else rope
-            part.store(-part.load(copying))
+        for j in gl.static_range(len(columns)):
+            columns[j].store(-columns[j].load(_COPYING))
     publish()
-    return left
+    return left, down

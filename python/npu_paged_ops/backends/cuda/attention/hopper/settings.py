@@ -38,7 +38,7 @@ class _Shape:
 class _Constants(_Shape, Constants):
     rough_tanh: bool
     bfloat16: bool  # the dtype of the weights, and of V in its ring; or else float16
-    recast: bool  # see `recast_queries`
+    recast: bool  # bfloat16 queries become float16: see `queries`
     widened: bool  # see `widen_half`
     overlapping: bool  # see `column_start`
     invariant: bool
@@ -73,9 +73,10 @@ def _tail(size: int) -> int:
 
 def _constants(call: AttentionProblem, c: Constants) -> _Constants:
     is_mla, float8 = call.is_mla, call.key_cache.itemsize == 1
-    bfloat16 = (call.query if is_mla else call.value_cache).dtype == torch.bfloat16
+    plain_float8 = float8 and call.scale_cache is None and (call.rope_cache is None or call.rope_cache.itemsize == 1)
+    bfloat16 = call.query.dtype == torch.bfloat16 and not plain_float8
     value_width = c.dv if is_mla else min(max(c.dv_padded, 64), 256)
-    shape = _Shape(1, 64, 0, 0, 0, 3.0) if is_mla else _prefill_shape(c.d, value_width, float8)
+    shape = _Shape(1, 64, 0, 0, 0, 4.0) if is_mla else _prefill_shape(c.d, value_width, float8)
     # Small boxes keep the rows to clean few, which counts in MLA's KV tiles: they are a third of shared memory.
     box = min(16 if is_mla else 64, shape.keys)
     if is_mla and (float8 or call.indices is not None or call.rope_cache is None):
@@ -95,7 +96,7 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         **vars(shape),
         rough_tanh=c.capped and bfloat16 and call.lse is None,
         bfloat16=bfloat16,
-        recast=float8 and call.query.dtype == torch.bfloat16 and not is_mla,
+        recast=call.query.dtype == torch.bfloat16 and not bfloat16,
         widened=float8 and is_mla,
         overlapping=box > 1 and not float8,
         invariant=call.batch_invariant,
@@ -136,11 +137,13 @@ def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
 
 
 def _lists(kernels: list[Kernel], c: _Constants, gpu: Gpu) -> Schedule:
+    join_cost = c.piece_cost * (1 + min(c.group, c.rows) / c.rows)  # half of it is the same for any rows
+
     def work(n: dict[str, int]) -> Work:
         rows, tiles, steps = n["query_rows"], n["tokens"] * cdiv(c.group, c.rows), cdiv(n["list_size"], c.keys)
 
         def time(splits: int) -> float:
-            return cdiv(tiles * splits, gpu.sms) * (cdiv(steps, splits) + 1 + (splits > 1) * c.piece_cost)
+            return cdiv(tiles * splits, gpu.sms) * (cdiv(steps, splits) + 1 + (splits > 1) * join_cost)
 
         most_splits = min(steps, _SPLIT_WAVES * gpu.sms // max(tiles, 1), _MOST_LIST_SPLITS)
         splits = min(range(1, most_splits + 1), key=time, default=1)
