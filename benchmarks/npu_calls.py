@@ -23,5 +23,9 @@ def attention(p: Any, operator: Any) -> Call:
     fixed["actual_seq_lengths"] = list(itertools.accumulate(p.query_lens))
     if isinstance(p, Unpaged):
         fixed |= {"block_table": None, "block_size": 0, "actual_seq_lengths_kv": fixed["actual_seq_lengths"]}
+        if (size := p.row.dv) < p.row.d:  # MLA's prefill, whose rope parts come apart
+            return lambda x: operator(
+                x.q[..., :size], x.k[..., :size], x.v, query_rope=x.q[..., size:], key_rope=x.k[..., size:], **fixed
+            )[0]
         return lambda x: operator(x.q, x.k, x.v, **fixed)[0]
     return lambda x: operator(x.q, x.k_cache.flatten(2), x.v_cache.flatten(2), **fixed)[0]

@@ -108,7 +108,7 @@ ROWS = {row.name: row for row in _PEER_ROWS}
 
 def _add(name: str, base: str, change: str, **fields: Any) -> None:
     """A row that is another but for `fields`. A name with a dash has no peers: it shows what an option costs."""
-    ROWS[name] = replace(ROWS[base], name=name, work=base + change, atb=False, npu=False, **fields)
+    ROWS[name] = replace(ROWS[base], name=name, work=base + change, **{"atb": False, "npu": False, **fields})
 
 
 def _batch(lengths: tuple[int, ...], query_lens: tuple[int, ...], work: str, **fields: Any) -> Row:
@@ -144,7 +144,7 @@ _add("e8", "e1", ", 16 heads of 256 on 2", **_FLOAT8, **_heads(16, 2, 256))
 _add("e10", "x2", " in float8, heads of 96", **_FLOAT8, d=96, dv=96)
 _add("e11", "y2", " in float8, heads of 80", **_FLOAT8, d=80, dv=80)
 _add("u3", "u1", ", 16 heads of 192 and 128 on 16", **_heads(16, 16, 192, 128))
-_add("u4", "u2", ", 16 heads of 192 and 128 on 16", **_heads(16, 16, 192, 128))
+_add("u4", "u2", ", 16 heads of 192 and 128 on 16", npu=True, **_heads(16, 16, 192, 128))
 _add("u5", "y2", ", unpaged", unpaged=True, pages=(16,))
 _add("v2", "v1", " with heads of 80", d=80, dv=80)
 for _decode, _prefill, _page, _change, _sizes in (

@@ -80,3 +80,19 @@ def test_a_dense_call_leaves_no_kernel_that_a_sparse_one_mistakes_for_its_own(ba
     """Their joins get numbers of the same types, under other names."""
     check_attention(backend, mla_case([1500], **WIDE))
     check_attention(backend, listed([1500], None, **WIDE))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_float8_contexts_of_several_legs(backend, sparse):
+    """So many queries are not split. The largest scores are in the keys that are visited last."""
+    case = mla_case([33000], **WIDE | {"heads": 4, "cache_dtype": F8})
+    rope = case["rope_cache"].float()
+    rope[case["block_table"][0, 100:200]] *= 12
+    case["rope_cache"] = rope.to(F8)
+    expected = expected_of(case)
+    if sparse:
+        case["indices"] = torch.arange(33000).int()[None]
+    rows = case.keys() & {"q_nope", "q_rope", "block_table", "context_lens", "indices"}
+    out, lse = attend(backend, case | {name: case[name].repeat_interleave(528, 0) for name in rows})
+    for row in (0, 527):
+        oracle.assert_attention((out[row, None], lse[row, None]), expected)

@@ -36,6 +36,7 @@ def why_not_hopper(call: AttentionProblem, gpu: Gpu) -> str | None:
     caches = [x for x in (call.key_cache, call.value_cache, call.rope_cache) if x is not None]
     needs = {"an sm_90 GPU": gpu.capability == 90, "a head": heads > 0}
     features = hopper.MLA_FEATURES if call.is_mla else hopper.PREFILL_FEATURES
+    needs["no k_scale, or one that applies to both caches"] = call.float8_scale is call.float8_scale_number is None
     needs |= {f"a call without {feature}": False for feature in lacking(call, features)}
     if not call.is_mla:
         widest = hopper.WIDEST_HEAD // (2 if call.key_cache.itemsize == 1 else 1)
@@ -64,7 +65,7 @@ def _needs_of_mla(call: AttentionProblem) -> dict[str, bool]:
     return {
         "a latent of 512": latent.shape[3] == 512,
         "a rope part of 64, or none": rope is None or rope.shape[3] == 64,
-        "a float8 latent beside a float8 rope part": rope is None or rope.itemsize >= latent.itemsize,
+        "a float8 latent, if the rope part is float8": rope is None or rope.itemsize >= latent.itemsize,
         "a scale for each 128 channels": scales is None or scales.shape[3] == 4,
         "float8 rows aligned to 16 bytes": all(
             x is None or x.itemsize > 1 or alignment(x) == 16 for x in (latent, rope)

@@ -100,7 +100,7 @@ def _entries(t: Pointers, s: Strides, tile: Tile, kv_tile: gl.tensor) -> gl.tens
 
 @gluon.jit
 def find_slots(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, found: Found, C: gl.constexpr) -> None:
-    """A role of one warp. A key whose page is not in the cache is skipped."""
+    """A role of one warp. A key whose page is not in the cache gets a row of zeros, and if listed is skipped."""
     tile, index, item = take_tile(tiles, 0), 0, 0
     places = gl.arange(0, _KEYS, WARP)
     while tile.steps > 0:
@@ -173,7 +173,7 @@ def gather(t: Pointers, s: Strides, tiles: Tiles, found: Found, halves: gl.tuple
             signal(found.slots.empty, 0)
             for i in gl.static_range(2):
                 half = halves[i]
-                # Hidden from the compilers, which would keep every address from one half, or KV tile, to the next.
+                # Neither value changes, but compilers cannot tell, and so keep no address from one half to the next.
                 slot = uniform(wait_empty(half.latents, item))
                 slots |= slot >> 31
                 _gather(_back(half, slot), t.key_cache + i * HALF, s.key_cache, slots, HALF, C)

@@ -24,7 +24,7 @@ from .latents import HALF, ROPE, Found, Half
 from .lists import schedule_lists
 from .loaders import stream_boxes
 from .queries import load_mla_queries
-from .results import finish_rows, write_output, write_piece
+from .results import end_leg, finish_rows, write_output, write_piece
 from .rings import (
     PLAIN,
     Ring,
@@ -44,7 +44,7 @@ from .rings import (
 from .scheduler import schedule
 from .scores import adjust, clear_steps, factors
 from .softmax import mma_layout
-from .tiles import ROWS, Tiles, hold_tile, let_go, new_tiles, reread_tile
+from .tiles import LEG_KEYS, ROWS, Tiles, hold_tile, let_go, new_tiles, reread_tile
 
 _LEFT_SLOTS, _RIGHT_SLOTS = gl.constexpr(3), gl.constexpr(2)
 
@@ -132,7 +132,10 @@ def _release(rings: _Rings, item: gl.tensor, pred: gl.tensor, RIGHT: gl.constexp
 
 
 @gluon.jit
-def _accumulate(t: Pointers, s: Strides, rings: _Rings, half: Half, RIGHT: gl.constexpr, C: gl.constexpr) -> None:
+def _accumulate(
+    t: Pointers, s: Strides, n: Numbers, rings: _Rings, half: Half, RIGHT: gl.constexpr, C: gl.constexpr
+) -> None:
+    LEG: gl.constexpr = LEG_KEYS // C.keys
     layout: gl.constexpr = mma_layout(HALF // 2)  # ptxas refuses a wider wgmma in a program of 16 warps
     per_row: gl.constexpr = gl.SliceLayout(1, layout)
     ring = rings.right if RIGHT else rings.left
@@ -140,7 +143,7 @@ def _accumulate(t: Pointers, s: Strides, rings: _Rings, half: Half, RIGHT: gl.co
     steps, index, item = hold_tile(rings.tiles, 0).steps, 0, 0
     while steps > 0:
         item = uniform(item)
-        acc = gl.zeros([ROWS, HALF], gl.float32, layout)
+        acc, leg_decay = gl.zeros([ROWS, HALF], gl.float32, layout), gl.full([ROWS], 1.0, gl.float32, per_row)
         if C.widened and not RIGHT:  # its P V waits for the next KV tile's scores, so it widens one ahead
             latents.widen_half(t, half, ring, rings.ropes, item, RIGHT)
         for step in range(steps):
@@ -149,12 +152,16 @@ def _accumulate(t: Pointers, s: Strides, rings: _Rings, half: Half, RIGHT: gl.co
             slot = wait(ready, item, 0, True)
             decay = rings.decays.index(slot).load(per_row)
             if any_in_warp(decay != 1):
-                acc *= decay[:, None]
+                acc, leg_decay = acc * decay[:, None], leg_decay * decay
             values = ring.data.index(slot_of(ring.full, item))
             pending = hopper.warpgroup_mma(rings.ropes.index(slot), values, acc, is_async=True)
             acc = hopper.warpgroup_mma_wait(0, [pending])
             _release(rings, item, step < steps - 1, RIGHT)
             item += 1
+            if C.recast:  # the result's rounding to bfloat16 leaves no room for the truncation of a long sum
+                if (steps > LEG) & ((step % LEG == LEG - 1) | (step == steps - 1)):
+                    acc = end_leg(t, n, acc, leg_decay, RIGHT * HALF, step >= LEG, step < steps - 1, C)
+                    leg_decay = gl.full_like(leg_decay, 1.0)
 
         tile = reread_tile(rings.tiles, index)
         acc *= rings.norms.index(slot_of(ready, item - 1)).load(per_row)[:, None]
@@ -215,8 +222,8 @@ def mla(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, r
     if C.box == 1:
         gl.warp_specialize([
             (_score, (t, s, n, rings, q_right, q_rope, found, C)),
-            (_accumulate, (t, s, rings, left, 0, C)),
-            (_accumulate, (t, s, rings, right, 1, C)),
+            (_accumulate, (t, s, n, rings, left, 0, C)),
+            (_accumulate, (t, s, n, rings, right, 1, C)),
             (latents.gather, (t, s, rings.tiles, found, (left, right), C)),
             (latents.find_slots, (t, s, n, rings.tiles, found, C)),
             (_schedule, (t, s, n, rings.tiles, C)),
@@ -224,8 +231,8 @@ def mla(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, r
     else:
         gl.warp_specialize([
             (_score, (t, s, n, rings, q_right, q_rope, None, C)),
-            (_accumulate, (t, s, rings, None, 0, C)),
-            (_accumulate, (t, s, rings, None, 1, C)),
+            (_accumulate, (t, s, n, rings, None, 0, C)),
+            (_accumulate, (t, s, n, rings, None, 1, C)),
             (stream_boxes, (t, s, n, rings.tiles, keys, halves, landed, beside, False, C)),
             (schedule, (t, s, n, rings.tiles, C)),
         ], [4, 4, 1, 1], [160, 160, 24, 24])  # fmt: skip

@@ -64,6 +64,21 @@ def join_legs(
 
 
 @gluon.jit
+def end_leg(
+    t: Pointers, n: Numbers, acc: gl.tensor, decay: gl.tensor, channel: gl.constexpr, resumes: gl.tensor,
+    goes_on: gl.tensor, C: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """`join_legs` for MLA, whose softmax runs on through them. `decay` is the product of its factors in this leg."""
+    layout: gl.constexpr = acc.type.layout
+    rows = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    kept = (notes(t, n, C) + ENTRIES + (n.batch + 1) * ENTRY).to(gl.pointer_type(gl.float32))
+    kept = kept + rows * C.dv + channel + gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
+    acc = gl.fma(gl.load(kept, resumes, 0.0), decay[:, None], acc)
+    gl.store(kept, acc, goes_on)
+    return gl.where(goes_on, 0.0, acc)
+
+
+@gluon.jit
 def finish_rows(
     t: Pointers, s: Strides, n: Numbers, tile: Tile, first_row: gl.constexpr, ended: gl.tuple, C: gl.constexpr
 ) -> gl.tensor:

@@ -17,11 +17,11 @@ from . import work_list
 from .join import join_work
 from .mla import mla
 from .prefill import prefill
+from .tiles import LEG_KEYS
 
 _SPLIT_WAVES = 4  # the scratch has room for this many full pieces an SM
 _LEAST_SPLIT = 512  # keys; no shorter context repays the launch of a join
 _MOST_LIST_SPLITS = 32
-_LEG_KEYS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _Constants(_Shape, Constants):
     optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
     rows: int  # in a tile
     early_keys: int  # of a KV tile, weighed while the previous KV tile's P V runs
-    leg_steps: int  # the most that one accumulator sums; 0 for any number
+    leg_steps: int  # the most in one of prefill's tiles; 0 for any number
     box: int  # keys in one copy
     value_width: int  # channels of V in an accumulator
     key_tail: int  # see `_tail`
@@ -103,7 +103,7 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         optimistic=optimistic,
         rows=64 * shape.consumers,
         early_keys=0 if shape.consumers == 3 else shape.keys * (3 if optimistic else 4) // 8,
-        leg_steps=_LEG_KEYS // shape.keys if float8 and not is_mla else 0,
+        leg_steps=LEG_KEYS.value // shape.keys if float8 and not is_mla else 0,
         box=box,
         value_width=value_width,
         key_tail=key_tail,
@@ -132,11 +132,25 @@ def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     c = _constants(call, Constants.of(call, gpu))
     attend = Kernel(mla if call.is_mla else prefill, c, warps=4, maps=_maps(call, c), may_stream=c.box > 1)
     kernels = [attend, join_kernel(join_work, c, warps=work_list.JOIN_ROWS.value)]
-    schedule = _listed_work(kernels, c, gpu, call.is_mla) if call.indices is None else _lists(kernels, c, gpu)
-    return plan_schedule(call, gpu, schedule)
+    is_mla = call.is_mla
+    kernels, work = _dense(kernels, c, gpu, is_mla) if call.indices is None else _sparse(kernels, c, gpu)
+
+    def checked_work(n: dict[str, int]) -> Work:
+        if is_mla and c.box == 1 and (slots := (n["last_key_block"] + 1) * c.page) > 1 << 31:
+            raise ValueError(f"latent_cache must hold at most 2^31 tokens, got {slots}")
+        return work(n)
+
+    return plan_schedule(call, gpu, (kernels, checked_work))
 
 
-def _lists(kernels: list[Kernel], c: _Constants, gpu: Gpu) -> Schedule:
+def _scratch_floats(n: dict[str, int], most_keys: int, c: _Constants, gpu: Gpu) -> int:
+    """The pieces, the work list, and the sums of each program's earlier legs."""
+    has_legs = (c.leg_steps or c.recast) and most_keys > LEG_KEYS.value
+    legs = gpu.sms * c.rows * (c.value_width + c.value_tail + 2) if has_legs else 0
+    return n["pieces"] * (c.dv + 2) + work_list.ENTRIES.value + (n["batch"] + 1) * work_list.ENTRY.value + legs
+
+
+def _sparse(kernels: list[Kernel], c: _Constants, gpu: Gpu) -> Schedule:
     join_cost = c.piece_cost * (1 + min(c.group, c.rows) / c.rows)  # half of it is the same for any rows
 
     def work(n: dict[str, int]) -> Work:
@@ -150,14 +164,12 @@ def _lists(kernels: list[Kernel], c: _Constants, gpu: Gpu) -> Schedule:
         pieces, lanes = rows * splits * (splits > 1), join_lanes(rows, c.dv, gpu)
         n |= {"splits": splits, "most_items": tiles * splits, "pieces": pieces, "lanes": lanes}
         joiners = min(cdiv(rows, work_list.JOIN_ROWS.value), pieces, 2 * gpu.sms // lanes) * lanes
-        return Work(
-            n, [min(tiles * splits, gpu.sms), joiners], pieces and pieces * (c.dv + 2) + work_list.ENTRIES.value
-        )
+        return Work(n, [min(tiles * splits, gpu.sms), joiners], _scratch_floats(n, n["list_size"], c, gpu))
 
     return kernels, work
 
 
-def _listed_work(kernels: list[Kernel], c: _Constants, gpu: Gpu, is_mla: bool) -> Schedule:
+def _dense(kernels: list[Kernel], c: _Constants, gpu: Gpu, is_mla: bool) -> Schedule:
     sms, join_rows = gpu.sms, work_list.JOIN_ROWS.value
     listing = work_list.Constants(*(getattr(c, field.name) for field in fields(work_list.Constants)))
     lister = Kernel(work_list.list_work, listing, warps=4, tensors=("context_lens", "cu_seqlens_q", "cu_seqlens_k"))
@@ -177,9 +189,7 @@ def _listed_work(kernels: list[Kernel], c: _Constants, gpu: Gpu, is_mla: bool) -
         streaming = int(tokens * c.group <= batch * c.rows * (8 if is_mla else 1) and c.passes == 1)
         n |= {"sms": sms, "pieces": pieces, "most_items": most_items, "lanes": lanes, "streaming": streaming}
         joiners = min(rows // join_rows + batch, pieces, 2 * sms // lanes) * lanes
-        list_size = work_list.ENTRIES.value + (batch + 1) * work_list.ENTRY.value
-        legs = sms * c.rows * (c.value_width + c.value_tail + 2) if c.leg_steps and n["capacity"] > _LEG_KEYS else 0
         programs = [min(tokens, 1), min(most_items * c.passes, sms), joiners]
-        return Work(n, programs, pieces * (c.dv + 2) + list_size + legs)
+        return Work(n, programs, _scratch_floats(n, n["capacity"], c, gpu))
 
     return [lister, *kernels], work
