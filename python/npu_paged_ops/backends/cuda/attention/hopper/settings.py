@@ -132,7 +132,7 @@ def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     c = _constants(call, Constants.of(call, gpu))
     attend = Kernel(mla if call.is_mla else prefill, c, warps=4, maps=_maps(call, c), may_stream=c.box > 1)
     kernels = [attend, join_kernel(join_work, c, warps=work_list.JOIN_ROWS.value)]
-    is_mla = call.is_mla
+    is_mla = call.is_mla  # `checked_work` must not hold on to the call
     kernels, work = _dense(kernels, c, gpu, is_mla) if call.indices is None else _sparse(kernels, c, gpu)
 
     def checked_work(n: dict[str, int]) -> Work:
