@@ -82,14 +82,15 @@ def _score(
     zeros = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     tile, index, item = hold_tile(rings.tiles, 0), 0, 0
     while tile.steps > 0:
-        q_left, down = load_mla_queries(t, s, tile, q_right.index(0), q_rope.index(0), C)
+        zero = uniform(0)  # not visibly constant: hoisted from a loop, the queries' addresses would spill
+        q_left, down = load_mla_queries(t, s, tile, q_right.index(zero), q_rope.index(zero), C)
         f = factors(t, s, n, tile, 0, down if C.recast else None, C)
         sums = softmax.no_sums(zeros, f.score, C)
         masked_steps, item = clear_steps(t, n, tile, 0, C)[0], uniform(item)
         slot = item * 0
 
         for step in range(tile.steps):
-            zero = item >> 31  # not visibly constant: hoisted from the loop, the queries' 20 descriptors would spill
+            zero = item >> 31  # likewise, for their 20 descriptors
             previous = slot
             signal(rings.right_ready, previous, step > 0)
             slot = _wait_for_keys(rings.left, item, C)

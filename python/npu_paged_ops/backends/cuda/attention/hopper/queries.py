@@ -105,11 +105,18 @@ def load_mla_queries(
         largest = gl.max(gl.abs(left).to(gl.float32), 1)
         barrier()
         up, down = _recast(columns, gl.convert_layout(largest, gl.SliceLayout(1, mma_layout(64)), True), C)
-        left = (left * per_row(up.to(gl.bfloat16), left)).to(gl.float16)
-    if t.k_scale is not None and tile.factor_bits < 0:
-        left = -left
-        barrier()
-        for j in gl.static_range(len(columns)):
-            columns[j].store(-columns[j].load(_COPYING))
+        left = gl.inline_asm_elementwise(  # PTX: one by one, they would take more registers than there are
+            "{ .reg .b32 a, b; mul.rn.bf16x2 b, $1, $2; shl.b32 a, b, 16; and.b32 b, b, 0xffff0000;"
+            "cvt.rn.f16x2.f32 $0, b, a; }",
+            "=r,r,r", [left, per_row(up.to(gl.bfloat16), left)], gl.float16, True, 2,
+        )  # fmt: skip
+    if t.k_scale is not None:
+        # PTX: under the branch, Triton 3.8 would give each value a register of its own, and spill.
+        signs = gl.where(tile.factor_bits < 0, -0x8000, 0).to(gl.int16)
+        left = gl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r", [left, signs], left.dtype, True, 2)
+        if tile.factor_bits < 0:
+            barrier()
+            for j in gl.static_range(len(columns)):
+                columns[j].store(-columns[j].load(_COPYING))
     publish()
     return left, down
