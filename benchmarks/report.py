@@ -14,7 +14,7 @@ from benchmarks import chart, peers, problems, sparse
 from benchmarks.rows import ROWS
 
 ROOT = Path(__file__).resolve().parents[1]
-_PAGES = ("README.md", "docs/benchmarks.md", "docs/engine.md")
+_PAGES = ("README.md", "docs/benchmarks.md", "docs/engine.md", "docs/vllm.md")
 _PART = re.compile(r"<!-- report: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 # Each group of rows, and the letters that begin their names.
 _CORE = {
@@ -57,6 +57,10 @@ def _variants(records: list[Record], suffix: str) -> list[Record]:
     return [r | {"plain": known[match[1], r["page"]]} for r, match in matches if match]
 
 
+def _label(r: Record) -> str:
+    return r["row"] + r.get("mark", "")
+
+
 def _ours(r: Record) -> float:
     return r["us"]["ours"]
 
@@ -86,7 +90,7 @@ def _table(records: Iterable[Record], columns: Columns) -> str:
     def cell(texts: list[str]) -> str:
         return texts[0] if len(set(texts)) == 1 else " / ".join(texts)
 
-    columns = {"Row": lambda r: r["row"], "Work": lambda r: r["work"], **columns}
+    columns = {"Row": _label, "Work": lambda r: r["work"], **columns}
     return _markdown(columns, ([cell(list(map(f, row))) for f in columns.values()] for row in _rows(records).values()))
 
 
@@ -112,7 +116,7 @@ def _chart(title: str, groups: dict[str, list[Record]], headings: Iterable[str])
     return chart.draw(
         title,
         "Above 1x (blue) we are faster, and below it (orange) slower. One bar for each page size. Logarithmic axis.",
-        {x: {name: list(map(_ratio, row)) for name, row in _rows(groups[x]).items()} for x in headings},
+        {x: {_label(row[0]): list(map(_ratio, row)) for row in _rows(groups[x]).values()} for x in headings},
     )
 
 
@@ -172,6 +176,16 @@ def _against_plain(records: list[Record]) -> str:
         "Times as long": lambda r: f"{_ours(r) / _ours(r['plain']):.2f}",
     }
     return _table(records, columns)
+
+
+def _tritons(records: list[Record]) -> str:
+    times = {(r["versions"]["triton"], r["row"], r["page"]): _ours(r) for r in records}
+
+    def column(release: str) -> Callable[[Record], str]:
+        return lambda r: f"{times[release, r['row'], r['page']]:.1f}"
+
+    oldest = [r for r in records if r["versions"] == records[0]["versions"]]
+    return _table(oldest, {f"Triton {release}": column(release) for release, _, _ in times})
 
 
 def _portable(records: list[Record]) -> str:
@@ -236,10 +250,29 @@ def _engine(records: list[Record]) -> str:
     return f"Tokens per second on {where}:\n\n{_markdown(['Batch', *names.values()], lines)}"
 
 
+def _in_vllm(records: list[Record]) -> str:
+    def cells(r: Record) -> list[str]:
+        (ours, theirs), (our_ms, their_ms) = r["tokens_per_s"].values(), r["attention_ms"].values()
+        rates = [f"{ours:,.1f}", f"{theirs:,.1f}", f"**{ours / theirs:.2f}**"]
+        return [r["part"], r["work"], *rates, f"**{their_ms / our_ms:.2f}**"]
+
+    headings = ["Cache", "Work", "Our tokens/s", "`FLASH_ATTN`'s", "Ratio", "Ratio, attention alone"]
+    return _markdown(headings, (cells(r) for r in records if "work" in r))
+
+
+def _agreement(records: list[Record]) -> str:
+    lines = ([r["part"], r["of"], *(f"{x:.4f}" for x in r["mean_error"].values())] for r in records if "of" in r)
+    return _markdown(["Model", "Mean difference of", "Ours", "vLLM's Triton backend"], lines)
+
+
 def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
     """What each page, and the chart, should hold."""
-    dense = _read(results / "h100-peers.jsonl")
-    groups = _groups(dense) | _sparse_groups(_read(results / "h100-sparse.jsonl"))
+
+    def on_h200(name: str) -> list[Record]:
+        return [r | {"mark": "†"} for r in _read(results / f"h200-{name}.jsonl")]
+
+    dense = _read(results / "h100-peers.jsonl") + on_h200("peers")
+    groups = _groups(dense) | _sparse_groups(_read(results / "h200-sparse.jsonl"))
     parts = {
         "headline": _headline(groups),
         "setup": _setup(dense),
@@ -253,9 +286,12 @@ def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
         "options": _against_plain(_variants(dense, "-(?!portable|apart).+")),
         "portable": _portable(_variants(dense, "-portable")),
         "scale": _scale(_read(results / "h100-scale.jsonl")),
-        "adapters": _adapters(dense),
+        "adapters": _adapters(dense + on_h200("adapters")),
+        "tritons": _tritons(_read(results / "h200-tritons.jsonl")),
+        "in_vllm": _in_vllm(_read(results / "h200-in-vllm.jsonl")),
+        "agreement": _agreement(_read(results / "h200-in-vllm.jsonl")),
         "host": _host(dense),
-        "cold_start": _cold_start(_read(results / "h100-cold-start.jsonl")),
+        "cold_start": _cold_start(_read(results / "h200-cold-start.jsonl")),
         "cpu": _cpu(_read(results / "cpu.jsonl")),
         "engine": _engine(_read(results / "h100-engine.jsonl")),
     }
@@ -266,7 +302,7 @@ def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
     files = {ROOT / page: _PART.sub(fill, (ROOT / page).read_text()) for page in _PAGES}
     if parts:
         raise ValueError(f"no page has markers for {list(parts)}")
-    title = f"Our speed over the fastest peer's, on an {dense[0]['device']}"
+    title = "Our speed over the fastest peer's, on an H100 or, with †, an H200"
     files[ROOT / "docs/speed.svg"] = _chart(title, groups, (heading for heading in _CORE if heading != "MLA heads"))
     files[ROOT / "docs/speed-further.svg"] = _chart(title, groups, _FURTHER)
     return files
