@@ -34,13 +34,19 @@ def _channels(exists: gl.tensor, first: gl.tensor, x: gl.tensor, C: gl.constexpr
 
 
 @gluon.jit
+def _earlier_legs(t: Pointers, n: Numbers, C: gl.constexpr) -> gl.tensor:
+    """Their sums wait in the scratch, after the work list."""
+    return (notes(t, n, C) + ENTRIES + (n.batch + 1) * ENTRY).to(gl.pointer_type(gl.float32))
+
+
+@gluon.jit
 def join_legs(
     t: Pointers, n: Numbers, tile: Tile, first_row: gl.constexpr, accs: gl.tuple, ended: gl.tuple, C: gl.constexpr
 ) -> gl.tuple:
-    """Adds the tile's earlier legs to this one, and keeps the sum for the next. They wait after the work list."""
+    """Adds the tile's earlier legs to this one, and keeps the sum for the next."""
     peak, total, unit = ended
     rows = gl.program_id(0) * C.rows + first_row + gl.arange(0, ROWS, peak.type.layout)
-    kept = (notes(t, n, C) + ENTRIES + (n.batch + 1) * ENTRY).to(gl.pointer_type(gl.float32))
+    kept = _earlier_legs(t, n, C)
     kept += rows * (C.value_width + C.value_tail + 2)
     resumes = tile.resumes != 0
     old_peak, old_total = gl.load(kept, resumes, -math.inf), gl.load(kept + 1, resumes, 0.0)
@@ -71,7 +77,7 @@ def end_leg(
     """`join_legs` for MLA, whose softmax runs on through them. `decay` is the product of its factors in this leg."""
     layout: gl.constexpr = acc.type.layout
     rows = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-    kept = (notes(t, n, C) + ENTRIES + (n.batch + 1) * ENTRY).to(gl.pointer_type(gl.float32))
+    kept = _earlier_legs(t, n, C)
     kept = kept + rows * C.dv + channel + gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
     acc = gl.fma(gl.load(kept, resumes, 0.0), decay[:, None], acc)
     gl.store(kept, acc, goes_on)
