@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks import chart, peers, problems, sparse
+from benchmarks import chart, in_vllm, peers, problems, sparse
 from benchmarks.rows import ROWS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -252,9 +252,8 @@ def _engine(records: list[Record]) -> str:
 
 def _in_vllm(records: list[Record]) -> str:
     def cells(r: Record) -> list[str]:
-        (ours, theirs), (our_ms, their_ms) = r["tokens_per_s"].values(), r["attention_ms"].values()
-        rates = [f"{ours:,.1f}", f"{theirs:,.1f}", f"**{ours / theirs:.2f}**"]
-        return [r["part"], r["work"], *rates, f"**{their_ms / our_ms:.2f}**"]
+        rates = (f"{rate:,.1f}" for rate in r["tokens_per_s"].values())
+        return [r["part"], r["work"], *rates, *(f"**{gain:.2f}**" for gain in in_vllm.gains(r).values())]
 
     headings = ["Cache", "Work", "Our tokens/s", "`FLASH_ATTN`'s", "Ratio", "Ratio, attention alone"]
     return _markdown(headings, (cells(r) for r in records if "work" in r))
