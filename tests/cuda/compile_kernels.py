@@ -16,6 +16,7 @@ import triton
 import npu_paged_ops as ops
 from npu_paged_ops.backends.cuda.runtime import launch
 from npu_paged_ops.backends.cuda.runtime.gpu import Gpu
+from npu_paged_ops.ops import varlen
 from npu_paged_ops.ops._operator import forget_signatures
 
 F32, F16, BF16, F8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
@@ -56,6 +57,12 @@ def unpaged(d, length=2, **options):
     """K and V are laid out by head, so their strides hold the length."""
     k, v = torch.empty(2, 2, length, d, dtype=BF16).transpose(1, 2)
     ops.varlen_attention(torch.empty(2, 8, d, dtype=BF16), k, v, indices(2), **options)
+
+
+def rope_apart():
+    query, key = torch.empty(2, 2, 8, 192, dtype=BF16)
+    options = {"q_rope": query[..., 128:], "key_rope": key[..., 128:], "out": torch.empty(2, 8, 128, dtype=BF16)}
+    varlen.attend((query[..., :128], key[..., :128], key[..., :128], indices(2), indices(2)), options | {"scale": 0.1})
 
 
 def masks():
@@ -158,6 +165,7 @@ SM_90_CASES = {  # each takes code or settings that no case above does
     ),
     "mla sparse, one query each": lambda: mla(128, indices=indices(2, 2048)),
     "indexer float8": lambda: indexer(F8, cu_seqlens_q=indices(3)),
+    "prefill rope apart": rope_apart,
     "prefill 64": lambda: attention(True, BF16, 64),
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),
     "prefill two-sided": lambda: attention(True, BF16, 128, window=300, causal=False),

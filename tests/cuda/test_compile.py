@@ -16,7 +16,7 @@ HOPPER_CASES = [
     "prefill", "prefill options", "prefill 64", "prefill 256 capped", "prefill two-sided",
     "prefill float8", "prefill 512 gathered", "prefill biased", "prefill masked", "prefill unpaged",
     "mla of several queries", "mla of 128 heads", "mla sparse", "mla sparse float8 of 128 heads",
-    "mla float8 of 576 bytes",
+    "mla float8 of 576 bytes", "prefill rope apart",
 ]  # fmt: skip
 
 

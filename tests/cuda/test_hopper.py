@@ -20,6 +20,8 @@ from tests.cases import (
     sparse_case,
     varlen_case,
 )
+from tests.npu import test_fused
+from tests.npu.common import Case, causal
 from tests.test_invariance import assert_same_rows
 from tests.test_masks import chunks, random_tree
 
@@ -116,6 +118,16 @@ def test_unpaged_keys(backend, d, dv, dtype, window):
     case = varlen_case([300, 77], [5, 77], d=d, dv=dv, dtype=dtype, window=window, causal=False)
     for shared in (lambda x: x[:, :1]), (lambda x: x[:1]):
         check_attention(backend, case | {name: shared(case[name]).expand_as(case[name]) for name in ("key", "value")})
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_unpaged_rope_parts(backend, shared):
+    case = Case([700, 1, 0, 90, 3], [700, 129, 5, 1500, 9000], kv_heads=4, d=128, rope=64, dtype=BF16)
+    if shared:
+        for k in case.k:
+            k[:, 1:, 128:] = k[:, :1, 128:]
+        case.arguments["key_rope"] = case.arguments["key_rope"][:, :1].expand(-1, 4, -1)
+    test_fused.check(backend, case, causal, **test_fused.CAUSAL)
 
 
 @pytest.mark.parametrize("settings", [{"d": 128, "dtype": BF16}, {"d": 256, "window": 17000}], ids=["128", "256"])

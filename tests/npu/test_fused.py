@@ -76,6 +76,18 @@ def test_mla_prefill(backend, sizes, cache):
     check(backend, Case([5, 20], [5, 33], cache=cache, kv_heads=4, **sizes), causal, **CAUSAL)
 
 
+@pytest.mark.parametrize(("d", "rope"), [(128, 64), (32, 16)])
+def test_mla_prefill_on_views_of_its_projections(backend, d, rope):
+    """One rope key serves all heads, and the other parts share their rows."""
+    case = Case([5, 150, 0, 1], [5, 290, 3, 70], kv_heads=4, d=d, rope=rope)
+    for k in case.k:
+        k[:, 1:, d:] = k[:, :1, d:]
+    query, key = torch.cat(case.q), torch.cat(case.k)
+    case.arguments |= {"query": query[..., :d], "query_rope": query[..., d:], "key": key[..., :d]}
+    case.arguments["key_rope"] = key[:, :1, d:].contiguous().expand(-1, 4, -1)
+    check(backend, case, causal, **CAUSAL)
+
+
 @pytest.mark.parametrize("shape", [(9, 48), (1, 9, 48), (2, 9, 48), (1, 1, 9, 48), (2, 1, 9, 48)])
 @pytest.mark.parametrize(("layout", "settings"), [("TND", {}), ("BNSD", {"cache": 4, **MLA})])
 def test_a_full_mask_hides_where_it_is_not_zero(backend, layout, settings, shape):

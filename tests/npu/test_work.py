@@ -80,6 +80,13 @@ def test_a_layer_is_one_call_with_no_bias_and_no_copy(backend, overload, queries
     assert keys.data_ptr() == arguments["key"].data_ptr()
 
 
+@only("reference", "cuda")
+def test_mla_prefill_leaves_its_rope_parts_where_they_are(backend):
+    arguments = Mirror(backend.device)(Case([9, 1], [19, 33], d=128, rope=64).arguments | CAUSAL)
+    work_of(FUSED, arguments)
+    assert work_of(FUSED, arguments).names() == ["npu_paged_ops::varlen_attention"]
+
+
 @only("cuda", "ascend")
 @pytest.mark.parametrize("cache", [3, None])
 def test_new_lengths_or_another_stream_take_one_copy(backend, cache):

@@ -147,7 +147,7 @@ class Attention:
             elif self._paged:
                 self._over_pages(_side_by_side(queries), rule, options)
             else:
-                self._unpaged(_side_by_side(queries), rule, rows, options)
+                self._unpaged(queries, rule, rows, options)
         return lse is not None and self._shows_each_a_key(rule, len(queries[0]))
 
     def _shows_each_a_key(self, rule: Rule, rows: int) -> bool:
@@ -199,15 +199,17 @@ class Attention:
         options["value_block_table"] = value_table[0] if value_table else None
         attention.attend((query, keys, self._value, table, context_lens), options)
 
-    def _unpaged(self, query: Tensor, rule: Rule, rows: Rows, options: dict[str, Any]) -> None:
+    def _unpaged(self, queries: list[Tensor], rule: Rule, rows: Rows, options: dict[str, Any]) -> None:
         """A padded sequence keeps all its rows, and the rule hides its padding."""
         *parts, value = (_layouts.dense(x.flatten(0, 1)) for x in (*self._keys, self._value))
         batch, keys = self.batch, self._value.shape[1]
-        if self._stride is not None and (batch.tokens, batch.key_lens.sum()) != (len(query), len(value)):
+        if self._stride is not None and (batch.tokens, batch.key_lens.sum()) != (len(queries[0]), len(value)):
             batch = Batch([self._stride] * batch.size, [keys] * batch.size, batch.device)
             rule = rows.among(keys, rule)
-        options |= rule.options(batch, len(query)) | {"sinks": self.learnable_sink}
-        varlen.attend((query, _side_by_side(parts), value, *batch.offsets()), options)
+        options |= rule.options(batch, len(queries[0])) | {"sinks": self.learnable_sink}
+        if len(parts) == 2 and (value.is_cpu or value.is_cuda):  # Ascend's kernel takes only whole heads
+            options |= {"q_rope": queries.pop(), "key_rope": parts.pop()}
+        varlen.attend((_side_by_side(queries), _side_by_side(parts), value, *batch.offsets()), options)
 
 
 def _side_by_side(parts: list[Tensor]) -> Tensor:

@@ -159,6 +159,7 @@ class AttentionProblem(NamedTuple):
     tree_mask: Tensor | None = None
     key: Tensor | None = None  # unpaged. The caches are then these as pages of one token, with no table or lengths
     value: Tensor | None = None
+    key_rope: Tensor | None = None  # what `q_rope` meets, in place of a `rope_cache`
     cu_seqlens_k: Tensor | None = None
     float8_scale: Tensor | None = None  # MLA's `k_scale`: it multiplies the scores of whichever cache is float8
     float8_scale_number: float | None = None

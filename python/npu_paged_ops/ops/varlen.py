@@ -61,6 +61,8 @@ class VarlenCall(NamedTuple):
     alibi_slopes: Tensor | None
     bias: Tensor | None
     key_ranges: Tensor | None
+    q_rope: Tensor | None  # MLA's rope parts, as torch_npu's callers hold them: apart. They come with a `scale`
+    key_rope: Tensor | None
     out: Tensor
     lse: Tensor | None
     scale: float | None
@@ -89,6 +91,8 @@ def _check(call: VarlenCall) -> None:
     _checks.same_size("token count", "value", value.shape[0], "key", key.shape[0])
     _checks.same_size("head count", "value", value.shape[1], "key", key.shape[1])
     check_heads(query, key.shape[1], "key", key.shape[2], "value", value.shape[2])
+    if call.q_rope is not None or call.key_rope is not None:
+        _check_rope(call)
 
     _checks.index("cu_seqlens_q", call.cu_seqlens_q, "B + 1")
     if surely(call.cu_seqlens_q.shape[0] < 1):
@@ -99,6 +103,15 @@ def _check(call: VarlenCall) -> None:
     _checks.attention_outputs(call.out, call.lse, "query", query, "value", value.shape[2])
 
 
+def _check_rope(call: VarlenCall) -> None:
+    if call.q_rope is None or call.key_rope is None or call.scale is None:
+        raise ValueError("q_rope, key_rope and scale must all be given")
+    for name, x, like, other in ("q_rope", call.q_rope, "query", call.query), ("key_rope", call.key_rope, "key", call.key):
+        _checks.same_dtype(name, x, "query", call.query)
+        _checks.data(name, x, "tokens, heads, R")
+        _checks.shape(name, x, (*other.shape[:2], call.q_rope.shape[2]), f"{like} and q_rope")
+
+
 def _check_values(call: VarlenCall) -> None:
     _values.query_lens(call.cu_seqlens_q, len(call.query))
     name, rows = "cu_seqlens_q" if call.cu_seqlens_k is call.cu_seqlens_q else "cu_seqlens_k", len(call.key)
@@ -107,15 +120,18 @@ def _check_values(call: VarlenCall) -> None:
         _values.within(f"{name}.diff()", lengths, 0, call.bias.shape[2], f"bias covers {call.bias.shape[2]} keys")
 
 
+def _axes(call: VarlenCall) -> Axes:
+    queries = ["query", "q_rope", "out", "lse", "bias", "key_ranges"]
+    return Axes([queries, ["key", "key_rope", "value"], ["cu_seqlens_q", "cu_seqlens_k"]], ["bias"])
+
+
 _OPERATOR = Operator(
     "varlen_attention(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor? sinks, "
-    "Tensor? alibi_slopes, Tensor? bias, Tensor? key_ranges, Tensor(a!) out, Tensor(b!)? lse, float? scale, "
-    "SymInt? window, float? softcap, bool causal, bool batch_invariant) -> ()",
+    "Tensor? alibi_slopes, Tensor? bias, Tensor? key_ranges, Tensor? q_rope, Tensor? key_rope, Tensor(a!) out, "
+    "Tensor(b!)? lse, float? scale, SymInt? window, float? softcap, bool causal, bool batch_invariant) -> ()",
     VarlenCall,
     _check,
     _check_values,
-    lambda call: Axes(
-        [["query", "out", "lse", "bias", "key_ranges"], ["key", "value"], ["cu_seqlens_q", "cu_seqlens_k"]], ["bias"]
-    ),
+    _axes,
 ).overload
 attend = _arguments.by_name(_OPERATOR, AttentionProblem._field_defaults)

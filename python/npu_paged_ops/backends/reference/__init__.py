@@ -18,7 +18,7 @@ BACKEND = Backend(
         "paged_attention": Kernel(
             attention.paged_attention, f"{_SCALES} {_ATTENTION} cu_seqlens_q value_block_table tree_mask"
         ),
-        "varlen_attention": Kernel(attention.varlen_attention, _ATTENTION),
+        "varlen_attention": Kernel(attention.varlen_attention, f"{_ATTENTION} q_rope key_rope"),
         "mla_decode": Kernel(attention.mla_decode, f"{_MLA} batch_invariant"),
         "sparse_mla": Kernel(sparse_mla.sparse_mla, f"{_MLA} q_rope rope_cache sinks"),
         "lightning_indexer": Kernel(indexer.lightning_indexer, "float8 cu_seqlens_q scale_cache best_first"),

@@ -71,6 +71,9 @@ def latent_and_rope(call: MlaCall | SparseMlaCall, tokens_of: Callable[[Tensor],
 
 
 def varlen_attention(call: VarlenCall) -> None:
+    if call.q_rope is not None and call.key_rope is not None:
+        query, key = torch.cat([call.query, call.q_rope], 2), torch.cat([call.key, call.key_rope], 2)
+        call = call._replace(query=query, key=key, q_rope=None, key_rope=None)
     paged_attention(call.problem)
 
 

@@ -15,7 +15,7 @@ from ..runtime.gpu import Gpu
 from ..runtime.plan import Kernel, Plan, Work, plan
 from ..settings import power_of_2_above
 
-DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "key", "value", "out", "scale_cache")
+DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "key", "key_rope", "value", "out", "scale_cache")
 LEAST_FACTOR = 2.0**-41  # of the scores, for a kernel that needs a positive one. It is below any two moderate floats'
 
 Schedule = tuple[list[Kernel], Callable[[dict[str, int]], Work]]  # the function takes `_integers`

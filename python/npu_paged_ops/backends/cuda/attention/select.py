@@ -41,6 +41,7 @@ def why_not_hopper(call: AttentionProblem, gpu: Gpu) -> str | None:
     if not call.is_mla:
         widest = hopper.WIDEST_HEAD // (2 if call.key_cache.itemsize == 1 else 1)
         needs[f"Q and K heads of at most {widest}"] = d <= widest
+        needs["heads of 128 beside a rope part of 64"] = call.q_rope is None or (d, call.q_rope.shape[2]) == (128, 64)
         needs["K and V of one dtype"] = call.key_cache.dtype == call.value_cache.dtype
     else:
         needs |= _needs_of_mla(call)

@@ -11,5 +11,5 @@ MLA_FEATURES = (
 )
 PREFILL_FEATURES = (
     "float8 k_scale k_scale_number v_scale v_scale_number cu_seqlens_q value_block_table lse batch_invariant scale "
-    "softcap sinks alibi_slopes bias causal window key_ranges tree_mask key value cu_seqlens_k"
+    "softcap sinks alibi_slopes bias causal window key_ranges tree_mask key value cu_seqlens_k q_rope key_rope"
 )

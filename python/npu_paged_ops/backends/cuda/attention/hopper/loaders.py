@@ -126,7 +126,8 @@ def _fill(
             arrived = landed.index(0)
 
     WIDTH: gl.constexpr = ring.data.shape[2]
-    CHANNELS: gl.constexpr = panels(ring) * WIDTH + (0 if beside is None else beside[1].shape[2])
+    APART: gl.constexpr = t.key_rope is not None and landed is None  # the last panel has a tensor of its own
+    CHANNELS: gl.constexpr = panels(ring) * WIDTH + (0 if beside is None or APART else beside[1].shape[2])
     SIZE: gl.constexpr = C.d if landed is None else C.dv
     mbarrier.expect(arrived, C.keys * CHANNELS * ring.data.dtype.primitive_bitwidth // 8)
     for i in range(rolled(C.keys // C.box)):
@@ -134,9 +135,11 @@ def _fill(
         if t.key is None:
             corner += (((kv_tile * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32),)
         corner += (tile.kv_head,)
-        for b in gl.static_range(panels(ring)):
+        for b in gl.static_range(panels(ring) - APART):
             _copy_box(cache, corner, channel + b * WIDTH, arrived, panel_of(ring, slot, b), i, SIZE, C)
-        if beside is not None:
+        if APART:
+            _copy_box(beside[0], corner, 0, arrived, panel_of(ring, slot, panels(ring) - 1), i, SIZE, C)
+        elif beside is not None:
             START: gl.constexpr = 0 if t.rope_cache is not None else panels(ring) * WIDTH
             _copy_box(beside[0], corner, START, arrived, beside[1].index(slot), i, SIZE, C)
 
@@ -161,6 +164,7 @@ def stream_boxes(
 
     What is used as V needs `landed`: for each ring, barriers on which the loader awaits a KV tile that it must clean.
     `beside` is None, or a second (cache, buffers) that fills with the first ring: MLA's rope part, or a head's tail.
+    An unpaged rope part has no buffers: it is the ring's last panel.
     """
     tile, index, item, cleaned = take_tile(tiles, 0), 0, 0, gl.to_tensor(0)
     while tile.steps > 0:

@@ -340,7 +340,9 @@ def prefill(
         tiles, q, k, v, new_tails(dtype, C.key_tail, C) if C.key_tail else None,
         new_tails(dtype, C.value_tail, C) if C.value_tail else None,
     )  # fmt: skip
-    k_tails = (key_tails, rings.k_tails) if C.key_tail and not FLOAT8 else ()
+    k_tails: gl.tuple = (key_tails, rings.k_tails) if C.key_tail and not FLOAT8 else ()
+    if t.key_rope is not None:
+        k_tails = (key_tails,)
     v_tails = (value_tails, rings.v_tails) if C.value_tail and not FLOAT8 else ()
     hopper.fence_async_shared()
     begin(C)

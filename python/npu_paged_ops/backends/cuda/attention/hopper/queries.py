@@ -29,6 +29,8 @@ def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.cons
                 for j in gl.static_range((C.d + WIDTH - 1) // WIDTH):
                     own = column_start(j * WIDTH, WIDTH, C.d, C) + channels
                     target, source = column_runs(ring, slot, j, 8, i), pointers + own
+                    if t.q_rope is not None and (j + 1) * WIDTH == C.d:
+                        source = row_pointers(t.q_rope, s.q_rope, tile, consumer * ROWS + i * 8 + rows, C)[0] + channels
                     wanted = exists if (j + 1) * WIDTH <= C.d else exists & (own >= j * WIDTH) & (own < C.d)
                     if t.k_scale is not None and tile.factor_bits < 0:
                         target.store((-gl.load(source, wanted, 0.0)).to(target.dtype, bitcast=True))

@@ -1,7 +1,7 @@
 """Plans the Hopper kernels."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 
@@ -73,6 +73,8 @@ def _tail(size: int) -> int:
 
 def _constants(call: AttentionProblem, c: Constants) -> _Constants:
     is_mla, float8 = call.is_mla, call.key_cache.itemsize == 1
+    if call.key_rope is not None:  # only the loaders know that a head's last channels lie apart
+        c = replace(c, d=c.d + call.key_rope.shape[2])
     plain_float8 = float8 and call.scale_cache is None and (call.rope_cache is None or call.rope_cache.itemsize == 1)
     bfloat16 = call.query.dtype == torch.bfloat16 and not plain_float8
     value_width = c.dv if is_mla else min(max(c.dv_padded, 64), 256)
@@ -115,7 +117,7 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
 
 
 def _maps(call: AttentionProblem, c: _Constants) -> list[tuple[str, Boxes]]:
-    """The tensors that TMA reads, and then the same again for their tails."""
+    """The tensors that TMA reads, and then the same again for their tails, or the keys' rope part."""
     if c.box == 1:
         return []
     names = ("key_cache", "rope_cache" if call.is_mla else "value_cache") if call.key is None else ("key", "value")
@@ -123,9 +125,10 @@ def _maps(call: AttentionProblem, c: _Constants) -> list[tuple[str, Boxes]]:
     widths = [SWIZZLE_BYTES // call.key_cache.itemsize] * 2
     if (c.key_tail or c.value_tail) and not c.float8_stages:
         widths += [c.key_tail or 16, c.value_tail or 16]
-    return [
-        (name, Boxes.of(getattr(call, name), (*rows, width))) for name, width in zip(names * 2, widths, strict=False)
-    ]
+    boxes = list(zip(names * 2, widths, strict=False))
+    if call.key_rope is not None:
+        boxes[2:3] = [("key_rope", widths[0])]
+    return [(name, Boxes.of(getattr(call, name), (*rows, width))) for name, width in boxes]
 
 
 def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:

@@ -147,6 +147,8 @@ def load_tile(
     if t.key is not None:
         key_rows = ahead[0] + (start + tl.arange(0, C.keys))
         k = load_parts(at2(t.key, s.key, key_rows, of.kv_head), owned, C.key)
+        if t.key_rope is not None:
+            k += load_parts(at2(t.key_rope, s.key_rope, key_rows, of.kv_head), owned, C.rope)
         v = load_parts(at2(t.value, s.value, key_rows, of.kv_head), owned, C.value_parts)
     else:
         k_blocks = tl.minimum(ahead[0], n.last_key_block.to(tl.uint32))

@@ -74,8 +74,8 @@ def _parts(call: AttentionProblem) -> tuple[Parts, Parts, Parts]:
 
 def plan_portable(call: AttentionProblem, gpu: Gpu) -> Plan:
     key, rope, value = _parts(call)
-    caches = [x for x in (call.key_cache, call.value_cache, call.rope_cache) if x is not None]
-    second_bytes = (rope if call.is_mla else value).width * caches[-1].itemsize
+    caches = [x for x in (call.key_cache, call.value_cache, call.rope_cache, call.key_rope) if x is not None]
+    second_bytes = (rope.width + (0 if call.is_mla else value.width)) * caches[-1].itemsize
     shape = Shape(
         group=max(call.query.shape[1] // call.key_cache.shape[2], 1),
         key_width=key.width + rope.width,
