@@ -16,7 +16,8 @@ HOPPER_CASES = [
     "prefill", "prefill options", "prefill 64", "prefill 256 capped", "prefill two-sided",
     "prefill float8", "prefill 512 gathered", "prefill biased", "prefill masked", "prefill unpaged",
     "mla of several queries", "mla of 128 heads", "mla sparse", "mla sparse float8 of 128 heads",
-    "mla float8 of 576 bytes", "prefill rope apart",
+    "mla float8 of 576 bytes", "prefill rope apart", "mla", "mla float8 of 32 heads", "mla float8 of 128 heads",
+    "mla sparse of 32 heads", "prefill float8 256",
 ]  # fmt: skip
 
 
@@ -53,7 +54,7 @@ def compiled(capability):
 @pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
 def test_portable_kernels(capability):
     for case, report in compiled(capability).items():
-        assert not report["hinted"] and not {"prefill", "mla"} & set(report["kernels"]), case
+        assert not report["hinted"] and not {"prefill", "mla", "mla_few_heads"} & set(report["kernels"]), case
 
 
 def test_the_rewrite_of_the_ptx_can_be_turned_off(monkeypatch):
@@ -80,7 +81,7 @@ def test_hopper_kernels():
     assert reports["prefill portable invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
     for case in HOPPER_CASES:
         report = reports[case]
-        assert case.split()[0] in report["kernels"], case
+        assert any(name.startswith(case.split()[0]) for name in report["kernels"]), case
         # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
         assert 0 < report["barrier_spread"] < 1024, case
         assert len(report["arrivals"]) > 10 and all(report["arrivals"]), case

@@ -27,6 +27,7 @@ from tests.test_masks import chunks, random_tree
 
 pytestmark = only("cuda")
 
+KERNELS = {"prefill", "mla", "mla_few_heads"}
 SIZES = pytest.mark.parametrize(("d", "dtype"), [(64, F16), (128, BF16), (256, BF16)])
 
 
@@ -34,7 +35,7 @@ SIZES = pytest.mark.parametrize(("d", "dtype"), [(64, F16), (128, BF16), (256, B
 def _served_by_hopper(launched, expects_hopper):
     yield
     if expects_hopper:
-        assert launched & {"prefill", "mla"} and launched <= {"list_work", "prefill", "mla", "join_work"}
+        assert launched & KERNELS and launched <= {"list_work", *KERNELS, "join_work"}
 
 
 def wide_mla_case(*args, **settings):
@@ -82,6 +83,7 @@ def check_ragged_and_split(backend, build=attention_case, **settings):
         (128, 64, BF16),
         (96, 96, BF16),
         (88, 72, F16),
+        (72, 88, BF16),
         (80, 128, BF16),
         (192, 128, BF16),
         (128, 200, F16),
@@ -247,7 +249,7 @@ def test_soft_cap_without_an_lse(backend, softcap):
         oracle.assert_attention(backend.paged_prefill(**case), expected_of(case))
 
 
-@pytest.mark.parametrize(("heads", "page"), [(40, 8), (128, 64)])
+@pytest.mark.parametrize(("heads", "page"), [(40, 8), (128, 64), (7, 16), (20, 64)])
 def test_mla(backend, heads, page):
     shape = {"heads": heads, "page": page}
     check_attention(backend, wide_mla_case([1, 64, 0, 65, 700, 5003], **shape))
@@ -272,6 +274,8 @@ def test_mla(backend, heads, page):
         lambda: attention_case([3000, 1001, 9000] * 4, [700, 1001, 3] * 4, d=128, dtype=BF16, page=1),
         lambda: sparse_case([3000, 1001, 9000] * 50, top_k=700, latent=512, rope=64, heads=128, dtype=BF16),
         lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=128, cache_dtype=F8),
+        lambda: sparse_case([3000, 1001, 9000] * 100, top_k=700, latent=512, rope=64, heads=32, dtype=BF16),
+        lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=16, cache_dtype=F8),
     ],
     ids=[
         "prefill-128",
@@ -283,6 +287,8 @@ def test_mla(backend, heads, page):
         "pages-of-1",
         "sparse",
         "mla-8",
+        "sparse-few-heads",
+        "mla-8-few-heads",
     ],
 )
 def test_a_long_run_keeps_its_bits(build):

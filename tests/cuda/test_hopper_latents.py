@@ -1,4 +1,4 @@
-"""The Hopper MLA kernel on what it has to gather: listed keys, small pages and float8."""
+"""The Hopper MLA kernels on what they have to gather: listed keys, small pages and float8."""
 
 import math
 
@@ -11,15 +11,19 @@ from tests.cases import attend, check_attention, expected_of, ints, mla_case, sp
 
 pytestmark = only("cuda")
 
+KERNELS = {"mla", "mla_few_heads"}
 WIDE = {"latent": 512, "rope": 64, "dtype": BF16, "heads": 40}
 BATCHES = ([1, 64, 0, 65, 700], None), ([1, 64, 0, 300], [2, 3, 1, 2]), ([1500], None)
+
+
+each_kernel = pytest.mark.parametrize("heads", [40, 20, 5])
 
 
 @pytest.fixture(autouse=True)
 def _served_by_hopper(launched, expects_hopper):
     yield
     if expects_hopper:
-        assert "mla" in launched and launched <= {"list_work", "mla", "join_work"}
+        assert launched & KERNELS and launched <= {"list_work", *KERNELS, "join_work"}
 
 
 def listed(lengths, query_lens, **settings):
@@ -36,7 +40,10 @@ def cases(build, **settings):
     [
         (listed, {"heads": 128, "page": 64}),
         (listed, {"rope": 0, "dtype": F16, "index_dtype": torch.int64, "sinks": torch.randn(40)}),
+        (listed, {"heads": 16, "page": 64}),
+        (listed, {"heads": 32, "rope": 0, "dtype": F16, "index_dtype": torch.int64, "sinks": torch.randn(32)}),
         (mla_case, {"page": 3}),
+        (mla_case, {"page": 1, "heads": 16}),
     ],
 )
 def test_16_bits(backend, build, settings):
@@ -44,36 +51,41 @@ def test_16_bits(backend, build, settings):
         check_attention(backend, case)
 
 
+@each_kernel
 @pytest.mark.parametrize("build", [mla_case, listed])
-def test_a_scale_for_each_group(backend, build):
-    for case in cases(build):
+def test_a_scale_for_each_group(backend, build, heads):
+    for case in cases(build, heads=heads):
         latent, scales = case["latent_cache"].to(F8), torch.randint(-3, 2, (*case["latent_cache"].shape[:3], 4)).exp2()
         scales[case["latent_cache"][..., 0].isnan()] = math.nan
         expected = expected_of(case | {"latent_cache": latent.double() * scales.repeat_interleave(128, 3)})
         oracle.assert_attention(attend(backend, case | {"latent_cache": latent, "scale_cache": scales}), expected)
 
 
+@each_kernel
 @pytest.mark.parametrize(
     ("build", "dtype", "k_scale"),
     [(mla_case, BF16, torch.tensor(-0.3)), (mla_case, BF16, torch.tensor(0.0)), (listed, F16, 0.3)],
 )
-def test_one_scale(backend, build, dtype, k_scale):
-    for case in cases(build, dtype=dtype):
+def test_one_scale(backend, build, dtype, k_scale, heads):
+    for case in cases(build, dtype=dtype, heads=heads):
         narrow = {name: case[name].to(F8) for name in ("latent_cache", "rope_cache")}
         expected = expected_of(case | {name: x.double() * k_scale for name, x in narrow.items()})
         oracle.assert_attention(attend(backend, case | narrow | {"k_scale": k_scale}), expected)
 
 
-def test_lists_that_are_mostly_skipped(backend):
+@each_kernel
+def test_lists_that_are_mostly_skipped(backend, heads):
     indices = torch.full((4, 1100), -1)
     indices[0, -1], indices[1, 0], indices[2, 600] = 3, 4, 5
     indices[3, :6] = ints([2**32 + 1, 1 - 2**32, 2**63 - 1, -(2**63), 20, 19], torch.int64)
-    check_attention(backend, mla_case([20] * 4, **WIDE) | {"indices": indices})
+    check_attention(backend, mla_case([20] * 4, **WIDE | {"heads": heads}) | {"indices": indices})
 
 
-def test_many_sequences_and_empty_lists(backend):
-    check_attention(backend, sparse_case([9] * 70, [b % 9 == 0 for b in range(69)] + [2], padding=1, **WIDE))
-    check_attention(backend, sparse_case([9, 0], top_k=0, **WIDE))
+@each_kernel
+def test_many_sequences_and_empty_lists(backend, heads):
+    shape = WIDE | {"heads": heads}
+    check_attention(backend, sparse_case([9] * 70, [b % 9 == 0 for b in range(69)] + [2], padding=1, **shape))
+    check_attention(backend, sparse_case([9, 0], top_k=0, **shape))
 
 
 def test_a_dense_call_leaves_no_kernel_that_a_sparse_one_mistakes_for_its_own(backend):
@@ -82,10 +94,11 @@ def test_a_dense_call_leaves_no_kernel_that_a_sparse_one_mistakes_for_its_own(ba
     check_attention(backend, listed([1500], None, **WIDE))
 
 
+@pytest.mark.parametrize("heads", [4, 33])
 @pytest.mark.parametrize("sparse", [False, True])
-def test_float8_contexts_of_several_legs(backend, sparse):
+def test_float8_contexts_of_several_legs(backend, sparse, heads):
     """So many queries are not split. The largest scores are in the keys that are visited last."""
-    case = mla_case([33000], **WIDE | {"heads": 4, "cache_dtype": F8})
+    case = mla_case([33000], **WIDE | {"heads": heads, "cache_dtype": F8})
     rope = case["rope_cache"].float()
     rope[case["block_table"][0, 100:200]] *= 12
     case["rope_cache"] = rope.to(F8)

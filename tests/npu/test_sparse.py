@@ -9,11 +9,11 @@ import torch
 from npu_paged_ops import npu
 from npu_paged_ops.testing import hostile_cache
 from tests import oracle
-from tests.backend import only
+from tests.backend import never
 from tests.cases import ints, nans
 from tests.npu import common
 
-pytestmark = only("reference")  # the simulated NPU runs them under override()
+pytestmark = never("ascend")  # the simulated NPU runs them under override()
 
 LAYOUTS = list(itertools.product(["TND", "BSND"], ["PA_BSND", "TND", "BSND"]))
 LATENT, ROPE, WIDTH = 32, 16, 9

@@ -106,10 +106,10 @@ def _check(call: VarlenCall) -> None:
 def _check_rope(call: VarlenCall) -> None:
     if call.q_rope is None or call.key_rope is None or call.scale is None:
         raise ValueError("q_rope, key_rope and scale must all be given")
-    for name, x, like, other in ("q_rope", call.q_rope, "query", call.query), ("key_rope", call.key_rope, "key", call.key):
+    for name, x, like in ("q_rope", call.q_rope, "query"), ("key_rope", call.key_rope, "key"):
         _checks.same_dtype(name, x, "query", call.query)
         _checks.data(name, x, "tokens, heads, R")
-        _checks.shape(name, x, (*other.shape[:2], call.q_rope.shape[2]), f"{like} and q_rope")
+        _checks.shape(name, x, (*getattr(call, like).shape[:2], call.q_rope.shape[2]), f"{like} and q_rope")
 
 
 def _check_values(call: VarlenCall) -> None:

@@ -61,3 +61,14 @@ def exp(x: tl.tensor) -> tl.tensor:
 def finite(peak: tl.tensor) -> tl.tensor:
     """What to subtract from scores, so that a row with no visible key gives weights of 0 and not NaN."""
     return tl.where(peak == -math.inf, 0.0, peak)
+
+
+@triton.jit
+def float16_range(largest: tl.tensor) -> tl.tuple:
+    """The power of two that brings a row's largest value to 2^14, and its inverse.
+
+    Float8 widens to float16 in one instruction and to bfloat16 in three, so bfloat16 queries go to float16 instead.
+    Scaled like this, they lose nothing that could matter.
+    """
+    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64)
+    return ((268 - exponent) << 23).to(tl.float32, bitcast=True), ((exponent - 14) << 23).to(tl.float32, bitcast=True)

@@ -17,8 +17,7 @@ from .problem import DATA, LEAST_FACTOR
 
 
 def plan(call: AttentionProblem, gpu: Gpu) -> Plan:
-    light_mla = call.query.shape[1] <= 32 and call.indices is None and call.key_cache.itemsize > 1
-    if call.cu_seqlens_q is None and (not call.is_mla or light_mla):
+    if call.cu_seqlens_q is None and not call.is_mla:
         return plan_portable(call, gpu)  # it only streams memory, which no kernel does faster
     if need := why_not_hopper(call, gpu):
         made = plan_portable(call, gpu)

@@ -1,14 +1,14 @@
 """MLA's loader for what TMA cannot bring: listed keys, small pages and float8. It has three parts.
 
 `find_slots` turns each KV tile into 64 slots of the cache, and `gather` copies those rows, a half of the channels at a
-time. Float8 lands in the back of its own buffer, and whoever accumulates that half first widens it in place.
+time. Float8 lands in the back of its own buffer, and is widened in place.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
 from ...common import Pointers, Strides, at2
 from ...runtime.gluon import barrier, gather_load, reinterpret
@@ -18,6 +18,8 @@ from .rings import (
     WARP,
     Ring,
     column_runs,
+    new_barriers,
+    new_buffers,
     new_ring,
     publish,
     rolled,
@@ -31,7 +33,8 @@ from .rings import (
 from .tiles import Tile, Tiles, ask_for_next, take_tile
 
 HALF, ROPE = gl.constexpr(256), gl.constexpr(64)
-GATHERED = gl.constexpr(65)  # arrivals: each lane's copies, and one signal that passes on what `find_slots` wrote
+LEFT_SLOTS, _RIGHT_SLOTS = gl.constexpr(3), gl.constexpr(2)
+_GATHERED = gl.constexpr(65)  # arrivals: each lane's copies, and one signal that passes on what `find_slots` wrote
 _KEYS = gl.constexpr(64)  # in a KV tile
 _LEAD = gl.constexpr(4)  # of `find_slots` on the scores, in KV tiles: its own, `gather`'s, and the right half's two
 
@@ -41,11 +44,42 @@ class Found(NamedTuple):
     kept: gl.shared_memory_descriptor  # a bit for each of the others, in two words a KV tile
 
 
+class Latents(NamedTuple):
+    """KV tiles as the products read them. The right half is scored last and accumulated first, so it has less room."""
+
+    left: Ring
+    right: Ring
+    ropes: gl.shared_memory_descriptor  # beside each slot of the left ring
+
+
 class Half(NamedTuple):
     """Where a half's rows land, in the cache's dtype."""
 
     latents: Ring
     ropes: Ring  # with the same barriers
+
+
+@gluon.jit
+def new_latents(LEFT_READERS: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    """Also returns, for each half, the barriers at which its loads land."""
+    dtype: gl.constexpr = gl.bfloat16 if C.bfloat16 else gl.float16
+    WRITERS: gl.constexpr = _GATHERED if C.box == 1 and not C.widened else 1
+    left = new_ring(new_buffers(dtype, [LEFT_SLOTS, _KEYS, HALF]), LEFT_SLOTS, WRITERS, LEFT_READERS)
+    right = new_ring(new_buffers(dtype, [_RIGHT_SLOTS, _KEYS, HALF]), _RIGHT_SLOTS, WRITERS, 1)
+    if WRITERS == 1:  # something is done to what lands, or may have to be
+        LOADERS: gl.constexpr = _GATHERED if C.widened else 1
+        landed = new_barriers(LEFT_SLOTS, LOADERS), new_barriers(_RIGHT_SLOTS, LOADERS)
+    else:
+        landed = left.full, right.full
+    return Latents(left, right, new_buffers(dtype, [LEFT_SLOTS, _KEYS, ROPE])), landed
+
+
+@gluon.jit
+def wait_for_keys(ring: Ring, item: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    slot = wait_full(ring, item)
+    if C.box == 1 and not C.widened:  # wgmma sees what cp.async wrote only after a fence
+        fence_async_shared()
+    return slot
 
 
 @gluon.jit
@@ -134,10 +168,15 @@ def kept_bits(found: Found, item: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def is_kept(bits: gl.tuple, keys: gl.tensor) -> gl.tensor:
+    return (gl.where(keys < 32, bits[0], bits[1]) >> keys % 32) & 1 != 0
+
+
+@gluon.jit
 def hide_skipped(scores: gl.tensor, bits: gl.tuple) -> gl.tensor:
     if uniform(bits[0] & bits[1]) != -1:
         keys = gl.arange(0, _KEYS, gl.SliceLayout(0, scores.type.layout))[None, :]
-        scores = gl.where((gl.where(keys < 32, bits[0], bits[1]) >> keys % 32) & 1 != 0, scores, float("-inf"))
+        scores = gl.where(is_kept(bits, keys), scores, float("-inf"))
     return scores
 
 
@@ -199,27 +238,29 @@ def _widened(x: gl.tensor, scale: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def widen_half(
-    t: Pointers, half: Half, ring: Ring, ropes: gl.shared_memory_descriptor, item: gl.tensor, RIGHT: gl.constexpr
-) -> None:
-    """Fills `ring`'s slot from the float8 in its back, 32 rows by 128 channels at a time. Each is read before anything
-    is written over it."""
+    t: Pointers, half: Half, ring: Ring, ropes: gl.shared_memory_descriptor, item: gl.tensor, RIGHT: gl.constexpr,
+    C: gl.constexpr,
+) -> None:  # fmt: skip
+    """Fills `ring`'s slot from the float8 in its back, 128 channels at a time. Each is read before anything is written
+    over it."""
     layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1])
     slot = wait_full(half.latents, item)
-    for turn in range(rolled(2)):
-        i = 1 - turn  # the scales lie under the first rows
+    RUN: gl.constexpr = 32 if C.rows == 64 else 64  # rows; beside `mla`'s accumulators, few registers are left
+    for turn in range(rolled(_KEYS // RUN)):
+        i = _KEYS // RUN - 1 - turn  # the scales lie under the first rows
         if t.scale_cache is not None:
-            both = _scales(half, slot, 32, i)
+            both = _scales(half, slot, RUN, i)
             scales = both.slice(0, 1, dim=1).load(layout), both.slice(1, 1, dim=1).load(layout)
         for group in gl.static_range(2):
-            narrow = column_runs(half.latents, slot, 2 + group, 32, i)
+            narrow = column_runs(half.latents, slot, 2 + group, RUN, i)
             columns = narrow.slice(0, 64, dim=1).load(layout), narrow.slice(64, 64, dim=1).load(layout)
             barrier()
             for j in gl.static_range(2):
                 x = _widened(columns[j], None if t.scale_cache is None else scales[group], ropes.dtype)
-                column_runs(ring, slot, 2 * group + j, 32, i).store(x)
+                column_runs(ring, slot, 2 * group + j, RUN, i).store(x)
         if half.ropes.data.dtype == gl.float8e4nv and not RIGHT:
-            rope = column_runs(half.ropes, slot, 0, 32, i).slice(0, 64, dim=1).load(layout)
+            rope = column_runs(half.ropes, slot, 0, RUN, i).slice(0, 64, dim=1).load(layout)
             barrier()
-            column_runs(Ring(ropes, ring.full, ring.empty), slot, 0, 32, i).store(_widened(rope, None, ropes.dtype))
+            column_runs(Ring(ropes, ring.full, ring.empty), slot, 0, RUN, i).store(_widened(rope, None, ropes.dtype))
     publish()
     signal(ring.full, slot)

@@ -7,7 +7,7 @@ from ...common import Pointers, Strides, at2
 from ..problem import Numbers, paged_length, queries_of
 from ..results import notes
 from .rings import WARP, uniform
-from .scheduler import factor_bits, post_and_wait
+from .scheduler import factor_bits, post_and_wait, schedule
 from .tiles import Tile, Tiles, post
 from .work_list import JOIN, JOIN_ROWS, JOINED, JOINS
 
@@ -78,3 +78,11 @@ def schedule_lists(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.cons
         post_and_wait(tiles, posted, tile)
         posted += 1
     post(tiles, posted, (0,))
+
+
+@gluon.jit
+def schedule_either(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.constexpr) -> None:
+    if t.indices is not None:
+        schedule_lists(t, s, n, tiles, C)
+    else:
+        schedule(t, s, n, tiles, C)

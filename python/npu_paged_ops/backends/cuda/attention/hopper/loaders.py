@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ...common import Pointers, Strides, at2, at3, clamp
+from ...common import Pointers, Strides, at, at2, clamp
 from ...runtime.gluon import box_load, gather_load, reinterpret
 from ..problem import Numbers, first_key_row
 from ..visibility import oldest_key
@@ -29,7 +29,7 @@ from .rings import (
     wait_empty,
     wait_full,
 )
-from .tiles import Tile, Tiles, ask_for_next, column_start, first_value_channel, take_tile
+from .tiles import Tile, Tiles, ask_for_next, column_start, first_value_channel, regrouped, take_tile
 
 _GATHERED_ROWS = gl.constexpr(16)  # in a turn of that loop
 
@@ -75,7 +75,7 @@ def _stacked(count: int, box: list[int]) -> list[int]:
 @gluon.jit
 def _copy_box(
     cache: gl.tensor, corner: gl.tuple, channel: gl.tensor, arrived: gl.shared_memory_descriptor,
-    target: gl.shared_memory_descriptor, i: gl.tensor, SIZE: gl.constexpr, C: gl.constexpr,
+    target: gl.shared_memory_descriptor, i: gl.tensor, SIZE: gl.constexpr, tile: Tile, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the i-th run of `target`'s rows."""
     WIDTH: gl.constexpr = min(row_width(target.dtype), target.shape[1])
@@ -84,7 +84,7 @@ def _copy_box(
     boxes = reinterpret(target, cache.dtype, _stacked(COLUMNS * C.keys // C.box, cache.block_shape), layout)
     for j in gl.static_range(COLUMNS):
         coordinates = corner
-        coordinates += (column_start(channel + j * WIDTH, WIDTH, SIZE, C),)
+        coordinates += (column_start(channel + j * WIDTH, WIDTH, SIZE, tile, C),)
         box_load(cache, coordinates, arrived, boxes.index(j * (C.keys // C.box) + i))
 
 
@@ -136,12 +136,12 @@ def _fill(
             corner += (((kv_tile * C.keys + i * C.box).to(gl.uint32) % C.page).to(gl.int32),)
         corner += (tile.kv_head,)
         for b in gl.static_range(panels(ring) - APART):
-            _copy_box(cache, corner, channel + b * WIDTH, arrived, panel_of(ring, slot, b), i, SIZE, C)
+            _copy_box(cache, corner, channel + b * WIDTH, arrived, panel_of(ring, slot, b), i, SIZE, tile, C)
         if APART:
-            _copy_box(beside[0], corner, 0, arrived, panel_of(ring, slot, panels(ring) - 1), i, SIZE, C)
+            _copy_box(beside[0], corner, 0, arrived, panel_of(ring, slot, panels(ring) - 1), i, SIZE, tile, C)
         elif beside is not None:
             START: gl.constexpr = 0 if t.rope_cache is not None else panels(ring) * WIDTH
-            _copy_box(beside[0], corner, START, arrived, beside[1].index(slot), i, SIZE, C)
+            _copy_box(beside[0], corner, START, arrived, beside[1].index(slot), i, SIZE, tile, C)
 
     if landed is not None:
         if dirty:
@@ -198,11 +198,12 @@ def _gather(
     layout: gl.constexpr = gl.BlockedLayout([_GATHERED_ROWS // 4, WIDTH // 8], [4, 8], [1, 1], [1, 0])
     rows = gl.arange(0, _GATHERED_ROWS, gl.SliceLayout(1, layout))
     channels = channel + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+    head = at(cache, strides[2:], tile.kv_head) + channels
     runs = reinterpret(pages, gl.uint32, [C.keys // _GATHERED_ROWS, _GATHERED_ROWS], PLAIN)
     for i in range(rolled(C.keys // _GATHERED_ROWS)):
         ids = runs.index(i).load(gl.SliceLayout(1, layout))
-        keys = (kv_tile * C.keys + i * _GATHERED_ROWS + rows).to(gl.uint32)
-        pointers = at3(cache, strides, ids, keys % C.page, tile.kv_head)[:, None] + channels
+        keys = (rows if _GATHERED_ROWS % C.page == 0 else kv_tile * C.keys + i * _GATHERED_ROWS + rows).to(gl.uint32)
+        pointers = at(at(head, strides, ids[:, None]), strides[1:], keys[:, None] % C.page)
         owned = (ids <= last_block.to(gl.uint32))[:, None]
         for j in gl.static_range(panels(ring) * ring.data.shape[2] // WIDTH):
             wanted = owned if SIZE % (panels(ring) * ring.data.shape[2]) == 0 else owned & (channels < SIZE - j * WIDTH)
@@ -239,7 +240,9 @@ def stream_rows(
 
 
 @gluon.jit
-def _widen_tile(narrow: Ring, wide: Ring, tails: gl.shared_memory_descriptor, item: gl.tensor, C: gl.constexpr) -> None:
+def _widen_tile(
+    narrow: Ring, wide: Ring, tails: gl.shared_memory_descriptor, item: gl.tensor, VALUES: gl.constexpr, C: gl.constexpr
+) -> None:
     COLUMNS: gl.constexpr = panels(wide) * wide.data.shape[2] // 64
     RUN: gl.constexpr = 64 if COLUMNS <= 2 else 32  # rows; a thread holds up to 64 bytes of them
     layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1])
@@ -249,7 +252,8 @@ def _widen_tile(narrow: Ring, wide: Ring, tails: gl.shared_memory_descriptor, it
         for j in gl.static_range(COLUMNS):
             columns += (column_runs(narrow, source, j // 2, RUN, i).slice(j % 2 * 64, 64, dim=1).load(layout),)
         for j in gl.static_range(COLUMNS):
-            column_runs(wide, target, j, RUN, i).store(columns[j].to(gl.float16))
+            x = columns[j].to(gl.float16)
+            column_runs(wide, target, j, RUN, i).store(regrouped(x, 4) if VALUES else x)
     if tails is not None:
         WIDTH: gl.constexpr = tails.shape[2]
         tail = panel_of(narrow, source, 0).slice(64, WIDTH, dim=1)
@@ -264,13 +268,14 @@ def _widen_tile(narrow: Ring, wide: Ring, tails: gl.shared_memory_descriptor, it
 def widen(tiles: Tiles, k: gl.tuple, v: gl.tuple, C: gl.constexpr) -> None:
     """A role of four warps. It turns float8 tiles into float16, which holds each value exactly.
 
-    `k` and `v` are each the float8 ring, the float16 one, and its tails.
+    `k` and `v` are each the float8 ring, the float16 one, and its tails. V's channels are `regrouped`, for the sake of
+    the output's stores.
     """
     steps, index, item = take_tile(tiles, 0).steps, 0, 0
     while steps > 0:
         for _ in range(steps):
-            _widen_tile(*k, item, C)
-            _widen_tile(*v, item, C)
+            _widen_tile(*k, item, False, C)
+            _widen_tile(*v, item, True, C)
             item += 1
         index += 1
         steps = take_tile(tiles, index).steps

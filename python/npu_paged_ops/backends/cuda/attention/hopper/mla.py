@@ -20,8 +20,8 @@ from ...common import Pointers, Strides, begin
 from ...runtime.gluon import barrier
 from ..problem import Numbers
 from . import latents, softmax
-from .latents import HALF, ROPE, Found, Half
-from .lists import schedule_lists
+from .latents import HALF, LEFT_SLOTS, ROPE, Found, Half
+from .lists import schedule_either
 from .loaders import stream_boxes
 from .queries import load_mla_queries
 from .results import end_leg, finish_rows, write_output, write_piece
@@ -32,21 +32,17 @@ from .rings import (
     declare_vote,
     new_barriers,
     new_buffers,
-    new_ring,
     publish,
     release,
     signal,
     slot_of,
     uniform,
     wait,
-    wait_full,
 )
 from .scheduler import schedule
 from .scores import adjust, clear_steps, factors
 from .softmax import mma_layout
 from .tiles import LEG_KEYS, ROWS, Tiles, hold_tile, let_go, new_tiles, reread_tile
-
-_LEFT_SLOTS, _RIGHT_SLOTS = gl.constexpr(3), gl.constexpr(2)
 
 
 class _Rings(NamedTuple):
@@ -64,14 +60,6 @@ class _Rings(NamedTuple):
 @gluon.jit
 def _add_scores(scores: gl.tensor, q: gl.tensor, keys: gl.shared_memory_descriptor, ADD: gl.constexpr) -> gl.tensor:
     return hopper.warpgroup_mma(q, keys.permute([1, 0]), scores, use_acc=ADD, is_async=True)
-
-
-@gluon.jit
-def _wait_for_keys(ring: Ring, item: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    slot = wait_full(ring, item)
-    if C.box == 1 and not C.widened:  # wgmma sees what cp.async wrote only after a fence
-        hopper.fence_async_shared()
-    return slot
 
 
 @gluon.jit
@@ -93,9 +81,9 @@ def _score(
             zero = item >> 31  # likewise, for their 20 descriptors
             previous = slot
             signal(rings.right_ready, previous, step > 0)
-            slot = _wait_for_keys(rings.left, item, C)
+            slot = latents.wait_for_keys(rings.left, item, C)
             scores = _add_scores(zeros, q_left, rings.left.data.index(slot), False)
-            q, right = q_right.index(zero), rings.right.data.index(_wait_for_keys(rings.right, item, C))
+            q, right = q_right.index(zero), rings.right.data.index(latents.wait_for_keys(rings.right, item, C))
             scores = _add_scores(scores, q, right, True)
             signal(rings.left_ready, previous, step > 0)
             if t.q_rope is not None:
@@ -146,10 +134,10 @@ def _accumulate(
         item = uniform(item)
         acc, leg_decay = gl.zeros([ROWS, HALF], gl.float32, layout), gl.full([ROWS], 1.0, gl.float32, per_row)
         if C.widened and not RIGHT:  # its P V waits for the next KV tile's scores, so it widens one ahead
-            latents.widen_half(t, half, ring, rings.ropes, item, RIGHT)
+            latents.widen_half(t, half, ring, rings.ropes, item, RIGHT, C)
         for step in range(steps):
             if C.widened and (RIGHT or step < steps - 1):
-                latents.widen_half(t, half, ring, rings.ropes, item + 1 - RIGHT, RIGHT)
+                latents.widen_half(t, half, ring, rings.ropes, item + 1 - RIGHT, RIGHT, C)
             slot = wait(ready, item, 0, True)
             decay = rings.decays.index(slot).load(per_row)
             if any_in_warp(decay != 1):
@@ -183,39 +171,21 @@ def _accumulate(
 
 
 @gluon.jit
-def _schedule(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.constexpr) -> None:
-    if t.indices is not None:
-        schedule_lists(t, s, n, tiles, C)
-    else:
-        schedule(t, s, n, tiles, C)
-
-
-@gluon.jit
 def mla(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, ropes: gl.tensor) -> None:
     declare_vote()
-    dtype: gl.constexpr = gl.bfloat16 if C.bfloat16 else gl.float16
-    WRITERS: gl.constexpr = latents.GATHERED if C.box == 1 and not C.widened else 1
+    tiles = new_tiles(5 if C.box == 1 else 4)
+    kv, landed = latents.new_latents(2, C)
     rings = _Rings(
-        new_tiles(5 if C.box == 1 else 4),
-        new_ring(new_buffers(dtype, [_LEFT_SLOTS, C.keys, HALF]), _LEFT_SLOTS, WRITERS, 2),
-        new_ring(new_buffers(dtype, [_RIGHT_SLOTS, C.keys, HALF]), _RIGHT_SLOTS, WRITERS, 1),
-        new_buffers(dtype, [_LEFT_SLOTS, C.keys, ROPE]),
-        gl.allocate_shared_memory(gl.float32, [_LEFT_SLOTS, ROWS], PLAIN),
-        gl.allocate_shared_memory(gl.float32, [_LEFT_SLOTS, ROWS], PLAIN),
-        new_barriers(_LEFT_SLOTS, 1),
-        new_barriers(_LEFT_SLOTS, 1),
-    )
-    if WRITERS == 1:  # something is done to what lands, or may have to be
-        LOADERS: gl.constexpr = latents.GATHERED if C.widened else 1
-        landed = new_barriers(_LEFT_SLOTS, LOADERS), new_barriers(_RIGHT_SLOTS, LOADERS)
-    else:
-        landed = rings.left.full, rings.right.full
+        tiles, kv.left, kv.right, kv.ropes, gl.allocate_shared_memory(gl.float32, [LEFT_SLOTS, ROWS], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [LEFT_SLOTS, ROWS], PLAIN), new_barriers(LEFT_SLOTS, 1),
+        new_barriers(LEFT_SLOTS, 1),
+    )  # fmt: skip
     left = latents.landing(t, rings.left, rings.ropes, landed[0])
     right = latents.landing(t, rings.right, rings.ropes, landed[1])
     found = latents.new_found() if C.box == 1 else None
     halves, beside = (rings.left, rings.right), (ropes, rings.ropes) if C.box > 1 else None
-    q_right = new_buffers(dtype, [1, ROWS, HALF])
-    q_rope = new_buffers(dtype, [1, ROWS, ROPE])
+    q_right = new_buffers(kv.ropes.dtype, [1, ROWS, HALF])
+    q_rope = new_buffers(kv.ropes.dtype, [1, ROWS, ROPE])
     hopper.fence_async_shared()
     begin(C)
 
@@ -227,7 +197,7 @@ def mla(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, r
             (_accumulate, (t, s, n, rings, right, 1, C)),
             (latents.gather, (t, s, rings.tiles, found, (left, right), C)),
             (latents.find_slots, (t, s, n, rings.tiles, found, C)),
-            (_schedule, (t, s, n, rings.tiles, C)),
+            (schedule_either, (t, s, n, rings.tiles, C)),
         ], [4, 4, 2, 1, 1], [160, 160, 24, 24, 24])  # fmt: skip
     else:
         gl.warp_specialize([

@@ -39,7 +39,7 @@ from .rings import (
 from .scheduler import schedule
 from .scores import Factors, adjust, clear_steps, factors
 from .softmax import Sums, mma_layout
-from .tiles import ROWS, Tile, Tiles, first_value_channel, hold_tile, new_tiles, reread_tile
+from .tiles import ROWS, Tile, Tiles, first_value_channel, hold_tile, new_tiles, regrouped, reread_tile
 
 _TURN_BARRIER = gl.constexpr(12)  # first of the consumers' named barriers; Triton numbers its own from 0
 
@@ -71,7 +71,7 @@ def _without_padding(panel: gl.shared_memory_descriptor, C: gl.constexpr) -> gl.
     """Of the last panel of Q or K."""
     if C.d % 64 != 0 and C.d % 64 <= 32:
         WIDTH: gl.constexpr = 16 if C.d % 64 <= 16 else 32
-        panel = panel.slice(64 - WIDTH if C.overlapping and C.d > 64 else 0, WIDTH, dim=1)
+        panel = panel.slice(64 - WIDTH if C.overlapping and C.d > 128 else 0, WIDTH, dim=1)
     return panel
 
 
@@ -212,10 +212,11 @@ def _stand_by(rings: _Rings, start: gl.tensor, stop: gl.tensor, CONSUMER: gl.con
 
 
 @gluon.constexpr_function
-def _output_layout(dv: int) -> gl.DistributedLinearLayout:
-    """Each thread has runs of 16 bytes, in the rows that it has in the accumulator: only 4 lanes need to exchange."""
+def _output_layout(dv: int, run: int) -> gl.DistributedLinearLayout:
+    """Each thread has runs of channels, in the rows that it has in the accumulator: only 4 lanes need to exchange."""
     channels, rows = [[0, 1 << i] for i in range(dv.bit_length() - 1)], [[1 << i, 0] for i in range(6)]
-    registers, lanes = [*channels[:3], *channels[5:], rows[3]], channels[3:5] + rows[:3]
+    bits = run.bit_length() - 1
+    registers, lanes = [*channels[:bits], *channels[bits + 2 :], rows[3]], channels[bits : bits + 2] + rows[:3]
     return gl.DistributedLinearLayout(registers, lanes, rows[4:], [], [64, dv])
 
 
@@ -226,13 +227,16 @@ def _write(
 ) -> None:  # fmt: skip
     factor = finish_rows(t, s, n, tile, CONSUMER * ROWS, ended, C)
     for i in gl.static_range(len(acc)):
-        channel, row_factor = first_value_channel(tile, C) + i * C.value_width, softmax.per_row(factor, acc[i])
+        channel, sums = first_value_channel(tile, C) + i * C.value_width, acc[i]
+        if C.float8_stages and i == 0:  # as `widen` left V
+            sums = gl.convert_layout(regrouped(sums, 2), _output_layout(C.value_width, 4), assert_trivial=True)
+        row_factor = softmax.per_row(factor, sums)
         if tile.splits > 1:
-            write_piece(t, tile, CONSUMER * ROWS, channel, acc[i] * row_factor, C)
+            write_piece(t, tile, CONSUMER * ROWS, channel, sums * row_factor, C)
         else:
-            result = (acc[i] * row_factor).to(t.out.dtype.element_ty)
+            result = (sums * row_factor).to(t.out.dtype.element_ty)
             if C.wide_stores and i == 0:
-                result = gl.convert_layout(result, _output_layout(C.value_width))
+                result = gl.convert_layout(result, _output_layout(C.value_width, 8))
             write_output(t, s, tile, CONSUMER * ROWS, channel, result, C)
 
 
@@ -281,7 +285,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         start, stop = clear_steps(t, n, tile, CONSUMER * ROWS, C)
         start = gl.maximum(gl.minimum(start, tile.steps), 1)
         stop, last = gl.maximum(stop, start), tile.steps
-        if C.float8_stages and CONSUMER > 0:
+        if C.consumers == 2 and CONSUMER > 0:  # three lose by it
             if (tile.row + CONSUMER * ROWS >= tile.q_len * C.group) & has_k:
                 _stand_by(rings, item + 1, item + tile.steps, CONSUMER, C)
                 start, stop, last = gl.to_tensor(1), gl.to_tensor(1), gl.to_tensor(1)

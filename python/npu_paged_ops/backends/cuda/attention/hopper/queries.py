@@ -4,11 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from ...common import Pointers, Strides
+from ...common import Pointers, Strides, float16_range
 from ...runtime.gluon import barrier, gather_load
 from .rings import Ring, column_runs, publish, rolled, row_width, wait_empty
 from .softmax import mma_layout, per_row
-from .tiles import ROWS, Tile, Tiles, column_start, row_pointers, take_tile, tile_pointers
+from .tiles import ROWS, Tile, Tiles, column_start, is_new, row_pointers, take_tile, tile_pointers
 
 _COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -27,11 +27,11 @@ def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.cons
             for i in range(rolled(ROWS // 8)):
                 pointers, exists = row_pointers(t.query, s.query, tile, consumer * ROWS + i * 8 + rows, C)
                 for j in gl.static_range((C.d + WIDTH - 1) // WIDTH):
-                    own = column_start(j * WIDTH, WIDTH, C.d, C) + channels
+                    own = column_start(j * WIDTH, C.key_tail if C.key_tail and j else WIDTH, C.d, tile, C) + channels
                     target, source = column_runs(ring, slot, j, 8, i), pointers + own
                     if t.q_rope is not None and (j + 1) * WIDTH == C.d:
                         source = row_pointers(t.q_rope, s.q_rope, tile, consumer * ROWS + i * 8 + rows, C)[0] + channels
-                    wanted = exists if (j + 1) * WIDTH <= C.d else exists & (own >= j * WIDTH) & (own < C.d)
+                    wanted = exists if (j + 1) * WIDTH <= C.d else exists & is_new(own, j * WIDTH, C.d, tile, C)
                     if t.k_scale is not None and tile.factor_bits < 0:
                         target.store((-gl.load(source, wanted, 0.0)).to(target.dtype, bitcast=True))
                         publish()
@@ -44,22 +44,16 @@ def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.cons
 
 @gluon.jit
 def _recast(columns: gl.tuple, largest: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """Turns bfloat16 queries into float16 in place, as float8 widens to that in a quarter of the work.
-
-    A power of two first brings each row's largest value, or `largest` if that is more, to 2^14. That loses nothing that
-    could matter. Returns that power, and its inverse.
-    """
+    """Turns bfloat16 queries into float16 in place. Returns their `float16_range`, which takes in `largest`."""
     layout: gl.constexpr = mma_layout(64)
     for j in gl.static_range(len(columns)):
         q = columns[j].load(layout).to(gl.bfloat16, bitcast=True)
         largest = gl.maximum(largest, gl.max(gl.abs(q.to(gl.float32)), 1))
-    exponent = gl.maximum(largest.to(gl.int32, bitcast=True) >> 23, 64)
-    up = ((268 - exponent) << 23).to(gl.float32, bitcast=True)
+    up, down = float16_range(largest)
     for j in gl.static_range(len(columns)):
         q = columns[j].load(layout).to(gl.bfloat16, bitcast=True)
         columns[j].store((q.to(gl.float32) * up[:, None]).to(gl.float16))
     publish()
-    down = ((exponent - 14) << 23).to(gl.float32, bitcast=True)
     return up, gl.convert_layout(down, gl.SliceLayout(1, mma_layout(C.keys)), assert_trivial=True)
 
 

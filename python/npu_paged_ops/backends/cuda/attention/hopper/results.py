@@ -10,7 +10,7 @@ from ...runtime.gluon import barrier
 from ..problem import Numbers
 from ..results import head_options, normalise, notes, peaks
 from .softmax import per_row, scaled
-from .tiles import ROWS, Tile, column_start, row_pointers, tile_rows
+from .tiles import ROWS, Tile, column_start, is_new, row_pointers, tile_rows
 from .work_list import ENTRIES, ENTRY
 
 
@@ -20,16 +20,16 @@ def _pieces(tile: Tile, token: gl.tensor, head: gl.tensor, C: gl.constexpr) -> g
 
 
 @gluon.jit
-def _channels(exists: gl.tensor, first: gl.tensor, x: gl.tensor, C: gl.constexpr) -> gl.tuple:
+def _channels(tile: Tile, exists: gl.tensor, first: gl.tensor, x: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """The channels of an accumulator that begins at `first`, and which of its elements are to be written."""
     places = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
     channels = first + places
     if C.dv % x.shape[1] != 0:
         WIDTH: gl.constexpr = min(x.shape[1], 64)
         column = first + places // WIDTH * WIDTH
-        channels = column_start(column, WIDTH, C.dv, C) + places % WIDTH
+        channels = column_start(column, WIDTH, C.dv, tile, C) + places % WIDTH
         channels = gl.max_contiguous(gl.multiple_of(channels, [8, 8]), [1, 8])
-        exists &= gl.max_constancy((channels >= column) & (channels < C.dv), [1, 8])
+        exists &= is_new(channels, column, C.dv, tile, C)
     return channels, exists
 
 
@@ -76,10 +76,10 @@ def end_leg(
 ) -> gl.tensor:  # fmt: skip
     """`join_legs` for MLA, whose softmax runs on through them. `decay` is the product of its factors in this leg."""
     layout: gl.constexpr = acc.type.layout
-    rows = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    rows = gl.program_id(0) * C.rows + gl.arange(0, C.rows, gl.SliceLayout(1, layout))[:, None]
     kept = _earlier_legs(t, n, C)
     kept = kept + rows * C.dv + channel + gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
-    acc = gl.fma(gl.load(kept, resumes, 0.0), decay[:, None], acc)
+    acc = gl.fma(gl.load(kept, resumes, 0.0), per_row(decay, acc), acc)
     gl.store(kept, acc, goes_on)
     return gl.where(goes_on, 0.0, acc)
 
@@ -90,7 +90,7 @@ def finish_rows(
 ) -> gl.tensor:
     """Writes the rows' LSE, or their pieces' peaks and totals. Returns the accumulator's factor."""
     peak, total, unit = ended
-    token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, peak.type.layout), C)
+    token, head, exists = tile_rows(tile, first_row + gl.arange(0, peak.shape[0], peak.type.layout), C)
     if tile.splits > 1:
         pieces = peaks(t, n, C) + _pieces(tile, token, head, C)
         gl.store(pieces, peak, exists)
@@ -108,8 +108,8 @@ def write_piece(
     t: Pointers, tile: Tile, first_row: gl.constexpr, channel: gl.tensor, acc: gl.tensor, C: gl.constexpr
 ) -> None:
     layout: gl.constexpr = acc.type.layout
-    token, head, exists = tile_rows(tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
-    channels, wanted = _channels(exists[:, None], channel, acc, C)
+    token, head, exists = tile_rows(tile, first_row + gl.arange(0, acc.shape[0], gl.SliceLayout(1, layout)), C)
+    channels, wanted = _channels(tile, exists[:, None], channel, acc, C)
     gl.store((t.scratch + _pieces(tile, token, head, C) * C.dv)[:, None] + channels, acc, wanted)
 
 
@@ -118,7 +118,7 @@ def write_output(
     t: Pointers, s: Strides, tile: Tile, first_row: gl.constexpr, channel: gl.tensor, result: gl.tensor,
     C: gl.constexpr,
 ) -> None:  # fmt: skip
-    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, result.type.layout))
+    rows = first_row + gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))
     pointers, exists = row_pointers(t.out, s.out, tile, rows, C)
-    channels, wanted = _channels(exists, channel, result, C)
+    channels, wanted = _channels(tile, exists, channel, result, C)
     gl.store(pointers + channels, result, wanted)

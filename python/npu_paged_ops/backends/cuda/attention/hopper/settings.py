@@ -10,10 +10,11 @@ from npu_paged_ops.ops.attention import AttentionProblem
 from ...runtime.driver import SWIZZLE_BYTES, Boxes
 from ...runtime.gpu import Gpu
 from ...runtime.plan import Kernel, Plan, Work, is_aligned
-from ...settings import cdiv
+from ...settings import cdiv, power_of_2_above
 from ..problem import Constants, Schedule, plan_schedule
 from ..results import join_kernel, join_lanes
 from . import work_list
+from .few_heads import mla_few_heads
 from .join import join_work
 from .mla import mla
 from .prefill import prefill
@@ -27,6 +28,7 @@ _MOST_LIST_SPLITS = 32
 @dataclass(frozen=True)
 class _Shape:
     consumers: int
+    rows: int  # in a tile
     keys: int  # in a KV tile
     stages: int  # KV tiles of K, and of V, in shared memory
     query_stages: int
@@ -43,7 +45,6 @@ class _Constants(_Shape, Constants):
     overlapping: bool  # see `column_start`
     invariant: bool
     optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
-    rows: int  # in a tile
     early_keys: int  # of a KV tile, weighed while the previous KV tile's P V runs
     leg_steps: int  # the most in one of prefill's tiles; 0 for any number
     box: int  # keys in one copy
@@ -55,15 +56,27 @@ class _Constants(_Shape, Constants):
     product_width: int  # and in one wgmma
 
 
-def _prefill_shape(d: int, value_width: int, float8: bool) -> _Shape:
+def _prefill_shape(call: AttentionProblem, d: int, dv: int) -> _Shape:
     """Shared memory holds 227 KB. From heads of 128 on, the rings take all but a few."""
-    if max(d, value_width) <= 64 and not float8:  # the softmax outlasts the products: three consumers hide it
-        return _Shape(3, 128, 3, 2, 0, 2.0)
-    if max(d, value_width) <= 128:
-        return _Shape(2, 128, 2, 1, 2, 2.0) if float8 else _Shape(2, 128, 2, 2, 0, 2.0)
-    if d <= 192 and value_width <= 128:
-        return _Shape(2, 64, 3, 1, 2, 4.0) if float8 else _Shape(2, 128, 2, 1, 0, 2.0)
-    return _Shape(2, 64 if d <= 256 else 32, 2, 1, int(float8), 4.0)
+    float8, widest = call.key_cache.itemsize == 1, max(d, dv)
+    consumers = 3 if widest <= 64 and not float8 else 2  # the softmax outlasts such small products: three hide it
+    if widest <= 96 and call.key is not None and not call.causal:
+        # An encoder's texts and windows are often short. They gain up to 40% from this, and long ones lose 2 to 8%.
+        keys, stages, query_stages = 64, 4, 2
+    elif widest <= 128:
+        keys, stages, query_stages = 128, consumers, 1 if float8 and widest > 96 else 2
+    elif d <= 192 and dv <= 128:
+        keys, stages, query_stages = (64, 3, 1) if float8 else (128, 2, 1)
+    else:
+        return _Shape(2, 128, 64 if d <= 256 else 32, 2, 1, int(float8), 4.0)
+    return _Shape(consumers, 64 * consumers, keys, stages, query_stages, 2 * float8, 256 / keys)
+
+
+def _mla_shape(call: AttentionProblem, heads: int) -> _Shape:
+    """A tile of under 64 rows is `mla_few_heads`'s, and holds one query."""
+    one_query = call.cu_seqlens_q is None or call.indices is not None
+    rows = min(max(power_of_2_above(heads), 16), 64) if one_query else 64
+    return _Shape(1, rows, 64, 0, 0, 0, rows / 16)
 
 
 def _tail(size: int) -> int:
@@ -78,7 +91,7 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
     plain_float8 = float8 and call.scale_cache is None and (call.rope_cache is None or call.rope_cache.itemsize == 1)
     bfloat16 = call.query.dtype == torch.bfloat16 and not plain_float8
     value_width = c.dv if is_mla else min(max(c.dv_padded, 64), 256)
-    shape = _Shape(1, 64, 0, 0, 0, 4.0) if is_mla else _prefill_shape(c.d, value_width, float8)
+    shape = _mla_shape(call, c.group) if is_mla else _prefill_shape(call, c.d, c.dv)
     # Small boxes keep the rows to clean few, which counts in MLA's KV tiles: they are a third of shared memory.
     box = min(16 if is_mla else 64, shape.keys)
     if is_mla and (float8 or call.indices is not None or call.rope_cache is None):
@@ -103,7 +116,6 @@ def _constants(call: AttentionProblem, c: Constants) -> _Constants:
         overlapping=box > 1 and not float8,
         invariant=call.batch_invariant,
         optimistic=optimistic,
-        rows=64 * shape.consumers,
         early_keys=0 if shape.consumers == 3 else shape.keys * (3 if optimistic else 4) // 8,
         leg_steps=LEG_KEYS.value // shape.keys if float8 and not is_mla else 0,
         box=box,
@@ -133,7 +145,8 @@ def _maps(call: AttentionProblem, c: _Constants) -> list[tuple[str, Boxes]]:
 
 def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     c = _constants(call, Constants.of(call, gpu))
-    attend = Kernel(mla if call.is_mla else prefill, c, warps=4, maps=_maps(call, c), may_stream=c.box > 1)
+    kernel = prefill if not call.is_mla else mla if c.rows == 64 else mla_few_heads
+    attend = Kernel(kernel, c, warps=4, maps=_maps(call, c), may_stream=c.box > 1 or call.is_mla)
     kernels = [attend, join_kernel(join_work, c, warps=work_list.JOIN_ROWS.value)]
     is_mla = call.is_mla  # `checked_work` must not hold on to the call
     kernels, work = _dense(kernels, c, gpu, is_mla) if call.indices is None else _sparse(kernels, c, gpu)
@@ -166,6 +179,7 @@ def _sparse(kernels: list[Kernel], c: _Constants, gpu: Gpu) -> Schedule:
         splits = min(range(1, most_splits + 1), key=time, default=1)
         pieces, lanes = rows * splits * (splits > 1), join_lanes(rows, c.dv, gpu)
         n |= {"splits": splits, "most_items": tiles * splits, "pieces": pieces, "lanes": lanes}
+        n["streaming"] = int(tiles <= n["batch"])  # or else a sequence's other tiles list many of the same keys
         joiners = min(cdiv(rows, work_list.JOIN_ROWS.value), pieces, 2 * gpu.sms // lanes) * lanes
         return Work(n, [min(tiles * splits, gpu.sms), joiners], _scratch_floats(n, n["list_size"], c, gpu))
 

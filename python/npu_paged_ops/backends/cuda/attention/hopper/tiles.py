@@ -90,15 +90,41 @@ def ask_for_next(tiles: Tiles, tile: Tile, step: gl.tensor) -> None:
     signal(tiles.claim, 0, step == gl.maximum(tile.steps - 1 - _CLAIM_AHEAD, 0))
 
 
+@gluon.constexpr_function
+def _mirrors(size: int, overlapping: bool) -> bool:
+    return overlapping and size in (72, 88)
+
+
 @gluon.jit
-def column_start(channel: gl.tensor, WIDTH: gl.constexpr, SIZE: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+def column_start(channel: gl.tensor, WIDTH: gl.constexpr, SIZE: gl.constexpr, tile: Tile, C: gl.constexpr) -> gl.tensor:
     """Where the WIDTH channels that stand for those from `channel` begin, in a head of SIZE.
 
-    TMA is slow to pad a box, so with `C.overlapping` the last ones end where the head does, and repeat some others.
+    TMA is slow to pad a box, so with `C.overlapping` the last ones end where the head does, and repeat some others. It
+    is as slow to start one in the middle of a 32-byte sector, where every other head of 72 or 88 starts. Those heads
+    count from their ends, so that only their narrow tails start there.
     """
     if C.overlapping and SIZE > WIDTH and SIZE % WIDTH != 0:
         channel = gl.where(channel > SIZE - WIDTH, SIZE - WIDTH, channel)
+    if _mirrors(SIZE, C.overlapping):
+        channel = gl.where(tile.kv_head % 2 == 0, channel // 8, (SIZE - WIDTH - channel) // 8) * 8  # visibly aligned
     return channel
+
+
+@gluon.jit
+def is_new(channels: gl.tensor, column: gl.tensor, SIZE: gl.constexpr, tile: Tile, C: gl.constexpr) -> gl.tensor:
+    """Which of the channels from a `column_start` are in the head, and repeat none of an earlier column's."""
+    if _mirrors(SIZE, C.overlapping):
+        channels = gl.where(tile.kv_head % 2 == 0, channels, SIZE - 1 - channels)
+    return gl.max_constancy((channels >= column) & (channels < SIZE), [1, 8])
+
+
+@gluon.jit
+def regrouped(x: gl.tensor, RUNS: gl.constexpr) -> gl.tensor:
+    """Deals out each 16 channels, in pairs, from RUNS runs. With 4 and then with 2, that changes nothing.
+
+    An accumulator's lane holds every fourth pair. If V's channels were dealt out, those are runs of 8 bytes.
+    """
+    return x.reshape([x.shape[0], x.shape[1] // 16, RUNS, 8 // RUNS, 2]).permute([0, 1, 3, 2, 4]).reshape(x.shape)
 
 
 @gluon.jit

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...common import LOG2E, Pointers, Strides, at, at2, finite
+from ...common import LOG2E, Pointers, Strides, at, at2, finite, float16_range
 from ..problem import Numbers
 from ..visibility import visible
 from .loaders import Source, load_tile, look_ahead
@@ -71,17 +71,14 @@ def _meeting(q: tl.tuple, cache: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The queries' parts in the dtype in which they meet that cache, and the factor that undoes the change."""
     down = tl.full([C.rows], 1.0, tl.float32)
     if cache.dtype.element_ty == tl.float8e4nv and q[0].dtype == tl.bfloat16:
-        # float8 widens to float16 in one instruction and to bfloat16 in three, so the queries go to float16 instead.
-        # A power of two first brings each row's largest value to 2^14, which loses nothing that could matter.
         largest = tl.zeros([C.rows], tl.float32)
         for i in tl.static_range(len(q)):
             largest = tl.maximum(largest, tl.max(tl.abs(q[i].to(tl.float32)), 1))
-        exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64)
-        up = ((268 - exponent) << 23).to(tl.float32, bitcast=True)
+        up, down = float16_range(largest)
         narrowed: tl.tuple = ()
         for i in tl.static_range(len(q)):
             narrowed += ((q[i].to(tl.float32) * up[:, None]).to(tl.float16),)
-        q, down = narrowed, ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+        q = narrowed
     return q, down
 
 
