@@ -7,7 +7,7 @@ import torch
 
 from npu_paged_ops.testing import hostile_cache
 from tests import oracle
-from tests.backend import F16
+from tests.backend import BF16, F16
 
 # The default head sizes: on a GPU those that its Hopper kernels take, elsewhere small ones that emulate quickly.
 D, LATENT, ROPE = (64, 512, 64) if torch.cuda.is_available() else (32, 64, 16)
@@ -158,3 +158,7 @@ def assert_only_view_changed(view, storage_before):
     """`storage_before` is a clone of `whole_storage(view)`."""
     oracle.bits(storage_before).as_strided(view.shape, view.stride(), view.storage_offset()).copy_(oracle.bits(view))
     oracle.assert_same_bits(whole_storage(view), storage_before, "the memory around the view")
+
+
+def wide_mla_case(*args, **settings):
+    return mla_case(*args, **{"latent": 512, "rope": 64, "dtype": BF16, **settings})

@@ -66,6 +66,8 @@ KERNELS = {
     "mla-several-float16": Kernel(True, F16, ROPE, LATENT),
     "mla-64-float16": Kernel(False, F16, 64, 512, heads=64),
     "mla-64-bfloat16": Kernel(False, BF16, 64, 512, heads=64),
+    "mla-16-float16": Kernel(False, F16, 64, 512, heads=16),
+    "mla-16-bfloat16": Kernel(False, BF16, 64, 512, heads=16),
     "mla-float8-bfloat16": Kernel(False, BF16, ROPE, LATENT, float8=True),
     "sparse-float16": Kernel(True, F16, ROPE, LATENT, sparse=True),
     "sparse-float8-bfloat16": Kernel(False, BF16, ROPE, LATENT, float8=True, sparse=True),

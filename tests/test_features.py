@@ -27,6 +27,7 @@ DEFAULTS = [*attention.AttentionProblem._field_defaults.values(), *UNUSED.values
 class MadeUp(namedtuple("MadeUp", FIELDS, defaults=DEFAULTS)):
     __annotations__ = FIELDS
     visible, is_mla = attention.AttentionProblem.visible, attention.AttentionProblem.is_mla
+    one_query = attention.AttentionProblem.one_query
     score_factor, value_factor = attention.AttentionProblem.score_factor, attention.AttentionProblem.value_factor
 
 

@@ -27,3 +27,11 @@ def launched(monkeypatch):
     forget_signatures()
     yield names
     forget_signatures()
+
+
+@pytest.fixture
+def served_by_hopper(launched, expects_hopper):
+    yield
+    if expects_hopper:
+        attention = launched - {"list_work", "join_work"}
+        assert attention and attention <= {"prefill", "mla", "mla_few_heads"}

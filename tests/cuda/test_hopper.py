@@ -14,32 +14,20 @@ from tests.cases import (
     attention_case,
     check_attention,
     expected_of,
-    mla_case,
     operator_of,
     randn,
     sparse_case,
     varlen_case,
+    wide_mla_case,
 )
 from tests.npu import test_fused
 from tests.npu.common import Case, causal
 from tests.test_invariance import assert_same_rows
 from tests.test_masks import chunks, random_tree
 
-pytestmark = only("cuda")
+pytestmark = [only("cuda"), pytest.mark.usefixtures("served_by_hopper")]
 
-KERNELS = {"prefill", "mla", "mla_few_heads"}
 SIZES = pytest.mark.parametrize(("d", "dtype"), [(64, F16), (128, BF16), (256, BF16)])
-
-
-@pytest.fixture(autouse=True)
-def _served_by_hopper(launched, expects_hopper):
-    yield
-    if expects_hopper:
-        assert launched & KERNELS and launched <= {"list_work", *KERNELS, "join_work"}
-
-
-def wide_mla_case(*args, **settings):
-    return mla_case(*args, **{"latent": 512, "rope": 64, "dtype": BF16, **settings})
 
 
 def with_needles(case, rise):
@@ -276,6 +264,8 @@ def test_mla(backend, heads, page):
         lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=128, cache_dtype=F8),
         lambda: sparse_case([3000, 1001, 9000] * 100, top_k=700, latent=512, rope=64, heads=32, dtype=BF16),
         lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=16, cache_dtype=F8),
+        lambda: wide_mla_case([3000, 1001, 9000] * 16, heads=16, page=64),
+        lambda: varlen_case([700, 64, 1001] * 8, [700, 64, 1001] * 8, d=72, dtype=BF16, causal=False),
     ],
     ids=[
         "prefill-128",
@@ -289,6 +279,8 @@ def test_mla(backend, heads, page):
         "mla-8",
         "sparse-few-heads",
         "mla-8-few-heads",
+        "mla-few-heads",
+        "encoder",
     ],
 )
 def test_a_long_run_keeps_its_bits(build):

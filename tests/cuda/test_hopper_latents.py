@@ -9,21 +9,13 @@ from tests import oracle
 from tests.backend import BF16, F8, F16, only
 from tests.cases import attend, check_attention, expected_of, ints, mla_case, sparse_case
 
-pytestmark = only("cuda")
+pytestmark = [only("cuda"), pytest.mark.usefixtures("served_by_hopper")]
 
-KERNELS = {"mla", "mla_few_heads"}
 WIDE = {"latent": 512, "rope": 64, "dtype": BF16, "heads": 40}
 BATCHES = ([1, 64, 0, 65, 700], None), ([1, 64, 0, 300], [2, 3, 1, 2]), ([1500], None)
 
 
 each_kernel = pytest.mark.parametrize("heads", [40, 20, 5])
-
-
-@pytest.fixture(autouse=True)
-def _served_by_hopper(launched, expects_hopper):
-    yield
-    if expects_hopper:
-        assert launched & KERNELS and launched <= {"list_work", *KERNELS, "join_work"}
 
 
 def listed(lengths, query_lens, **settings):

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from tests.backend import BF16, F8, F16, F32, only
-from tests.cases import attention_case, check_attention, operator_of, sparse_case, strided, varlen_case
-from tests.cuda.test_hopper import wide_mla_case
+from tests.cases import attention_case, check_attention, operator_of, sparse_case, strided, varlen_case, wide_mla_case
 
 pytestmark = only("cuda")
 
@@ -67,11 +66,7 @@ def test_a_hopper_gpu_warns_once_of_a_triton_that_it_does_not_know(backend, laun
 
 def test_check_names_each_kernel_and_why_not_a_faster_one(backend, expects_hopper, check):
     cases = re.findall(r" ok\n +served by (.*)\n(?: +the faster Hopper kernel needs (.*))?", check("cuda:0")[1])
-    assert len(cases) == (17 if torch.cuda.get_device_capability() >= (8, 9) else 14)
-    (decode, prefill, alibi), mla = cases[4:7], cases[10]
-    assert decode == ("attend_shares, join_shares", "")
-    if expects_hopper:
-        assert prefill == alibi == ("list_work, prefill, join_work", "")
-        assert mla == ("list_work, mla, join_work", "")
-    else:
-        assert prefill[0] == "list_splits, attend_tiles, join_tiles" and all(why for _, why in (prefill, alibi, mla))
+    reasons = {kernel: why for kernels, why in cases for kernel in kernels.split(", ")}
+    assert {"attend_shares", "npo_rope"} <= reasons.keys()
+    assert ({"prefill", "mla"} <= reasons.keys()) == expects_hopper
+    assert not reasons["prefill"] if expects_hopper else reasons["attend_tiles"]

@@ -16,7 +16,8 @@ HEADS, KV_HEADS, PADDING = 8, 2, 5
 
 def listed(lengths, query_lens, **options):
     """The entries, the joins, the plan's integers, and the rows of a tile."""
-    from npu_paged_ops.backends.cuda.attention.hopper import settings, work_list
+    from npu_paged_ops.backends.cuda.attention.hopper import work_list
+    from npu_paged_ops.backends.cuda.attention.hopper.plan import plan_hopper
     from npu_paged_ops.backends.cuda.runtime.compiler import record
     from npu_paged_ops.backends.cuda.runtime.gpu import Gpu
 
@@ -24,7 +25,7 @@ def listed(lengths, query_lens, **options):
     cache, table = torch.empty(1, 256, KV_HEADS, 128, dtype=BF16), torch.empty(len(lengths), 200, dtype=torch.int32)
     t = {"context_lens": torch.tensor(lengths, dtype=torch.int32), "cu_seqlens_q": offsets(query_lens, torch.int32)}
     problem = AttentionProblem(query, cache, cache, table, out=query, **t, **options)
-    plan = settings.plan_hopper(problem, Gpu(90, 132, 227 << 10))
+    plan = plan_hopper(problem, Gpu(90, 132, 227 << 10))
     (n, _, floats, *_), c = plan.work(problem), dataclasses.replace(plan.kernels[0].constants, dependent_launch=False)
     scratch = torch.zeros(floats)
     pointers = record(t | {"scratch": scratch, "cu_seqlens_k": None})

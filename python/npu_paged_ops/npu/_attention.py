@@ -207,7 +207,8 @@ class Attention:
             batch = Batch([self._stride] * batch.size, [keys] * batch.size, batch.device)
             rule = rows.among(keys, rule)
         options |= rule.options(batch, len(queries[0])) | {"sinks": self.learnable_sink}
-        if len(parts) == 2 and (value.is_cpu or value.is_cuda):  # Ascend's kernel takes only whole heads
+        # Hopper's kernel reads the vendor's own sizes where they lie. Ascend's takes only whole heads.
+        if [x.shape[2] for x in parts] == [128, 64] and (value.is_cpu or value.is_cuda):
             options |= {"q_rope": queries.pop(), "key_rope": parts.pop()}
         varlen.attend((_side_by_side(queries), _side_by_side(parts), value, *batch.offsets()), options)
 

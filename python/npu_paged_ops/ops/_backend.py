@@ -11,18 +11,18 @@ from npu_paged_ops.ops._limits import is_cache
 from npu_paged_ops.ops._signatures import Family, Schema
 
 
-class Kernel(NamedTuple):
+class Served(NamedTuple):
     function: Callable[..., Any]
     features: str = ""  # all that it serves, with spaces between them
 
 
 class Backend(NamedTuple):
     name: str
-    kernels: Mapping[str, Kernel]  # by the operator's name
+    kernels: Mapping[str, Served]  # by the operator's name
     prepare: Callable[[Callable[..., Any], Any, Schema], Family]  # takes a kernel's function, and a family's first call
     checks_values: bool = False  # whether a bad index raises even without NPU_PAGED_OPS_CHECK
 
-    def kernel_for(self, operator: str, call: Any) -> Kernel:
+    def kernel_for(self, operator: str, call: Any) -> Served:
         if (kernel := self.kernels.get(operator)) is None:
             raise NotImplementedError(f"the {self.name} lacks {operator}")
         for cause in lacking(call, kernel.features).values():

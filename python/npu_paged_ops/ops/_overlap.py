@@ -19,13 +19,13 @@ _MAX_VERDICTS = 1024  # that a family remembers
 _MESSAGE = "{} is written, so it must not share memory with {}"
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes; 0 for an axis of size 1
     itemsize: int
 
     @classmethod
-    def of(cls, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> "_Layout":
+    def of(cls, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> "Layout":
         in_bytes = [stride * itemsize * (size > 1) for size, stride in zip(shape, strides, strict=True)]
         return cls(tuple(shape), tuple(in_bytes), itemsize)
 
@@ -39,7 +39,7 @@ class _Layout(NamedTuple):
         return np.asarray(types.SimpleNamespace(__array_interface__=fields | {"data": (address, True)}))
 
 
-def _share_memory(a: _Layout, b: _Layout, distance: int) -> bool:
+def share_memory(a: Layout, b: Layout, distance: int) -> bool:
     """`distance` is the address of a less that of b. Strides too tangled to judge get the benefit of the doubt."""
     origin = 1 + abs(distance)
     try:
@@ -48,7 +48,7 @@ def _share_memory(a: _Layout, b: _Layout, distance: int) -> bool:
         return False
 
 
-def _side_by_side(a: _Layout, b: _Layout, distance: int) -> bool:
+def _side_by_side(a: Layout, b: Layout, distance: int) -> bool:
     """Whether they take different columns of the same rows, as the parts of a fused QKV or of a pool do. Unlike
     numpy's search this is quick, and it holds however many rows there are."""
     pitches = {axis: math.gcd(*a.strides[:axis], *b.strides[:axis]) for axis in (1, -1)}
@@ -65,12 +65,12 @@ def _is_nested(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def _overlaps_itself(x: _Layout) -> bool:
+def _overlaps_itself(x: Layout) -> bool:
     """Two elements first differ in some axis. Moved alike, they have index 0 in the axes before, and one in it too."""
     return any(
-        _share_memory(
-            _Layout((size - 1, *x.shape[axis + 1 :]), x.strides[axis:], x.itemsize),
-            _Layout(x.shape[axis + 1 :], x.strides[axis + 1 :], x.itemsize),
+        share_memory(
+            Layout((size - 1, *x.shape[axis + 1 :]), x.strides[axis:], x.itemsize),
+            Layout(x.shape[axis + 1 :], x.strides[axis + 1 :], x.itemsize),
             x.strides[axis],
         )
         for axis, size in enumerate(x.shape)
@@ -81,8 +81,8 @@ def _overlaps_itself(x: _Layout) -> bool:
 def refuse(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
     """For two tensors that no one operator sees together."""
     if x.untyped_storage().data_ptr() == other.untyped_storage().data_ptr():
-        a, b = (_Layout.of(y.shape, y.stride(), y.itemsize) for y in (x, other))
-        if _share_memory(a, b, x.data_ptr() - other.data_ptr()):
+        a, b = (Layout.of(y.shape, y.stride(), y.itemsize) for y in (x, other))
+        if share_memory(a, b, x.data_ptr() - other.data_ptr()):
             raise ValueError(_MESSAGE.format(name, other_name))
 
 
@@ -125,7 +125,7 @@ class Guard:
     def _judge_alone(self, i: int, sizes: list[int], strides: list[int], itemsize: int) -> None:
         if strides[0] == max(strides) and _is_nested([2, *sizes[1:]], strides):
             _remember(self._harmless, (i, *strides))
-        elif not _is_nested(sizes, strides) and _overlaps_itself(_Layout.of(sizes, strides, itemsize)):
+        elif not _is_nested(sizes, strides) and _overlaps_itself(Layout.of(sizes, strides, itemsize)):
             raise ValueError(_MESSAGE.format(self._names[i], "itself") + f", got strides {strides}")
 
     def _judge(self, i: int, j: int, distance: int, sizes: list[int], strides: list[int]) -> None:
@@ -135,18 +135,18 @@ class Guard:
             return
         name, other = self._names[i], self._names[j]
         may_be = other in self._in_place.get(name, ())
-        a, b = (_Layout.of([2, *sizes[k0 + 1 : k1]][: k1 - k0], strides[k0:k1], size) for k0, k1, size in places)
+        a, b = (Layout.of([2, *sizes[k0 + 1 : k1]][: k1 - k0], strides[k0:k1], size) for k0, k1, size in places)
         if {name, other} == self._alternating and abs(distance) == a.strides[0] == b.strides[0]:
             # K's blocks may alternate with V's in one pool, each cache a view of nearly all of it. The caller then
             # leaves every other block id unused. A slot's own K and V must still lie apart.
             a, b = (x._replace(shape=(1, *x.shape[1:])) for x in (a, b))
-            harmless = not _share_memory(a, b, distance)
+            harmless = not share_memory(a, b, distance)
         else:
             harmless = (may_be and distance == 0 and a == b) or _side_by_side(a, b, distance)
         if harmless:
             return _remember(self._harmless, verdict)
-        a, b = (_Layout.of(sizes[k0:k1], strides[k0:k1], size) for k0, k1, size in places)
-        if not (may_be and distance == 0 and a == b) and _share_memory(a, b, distance):
+        a, b = (Layout.of(sizes[k0:k1], strides[k0:k1], size) for k0, k1, size in places)
+        if not (may_be and distance == 0 and a == b) and share_memory(a, b, distance):
             raise ValueError(_MESSAGE.format(name, other) + f", unless it is {other} itself" * may_be)
 
 

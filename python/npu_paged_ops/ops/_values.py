@@ -66,7 +66,9 @@ def query_places(lengths: Tensor, query_lens: Tensor) -> tuple[Tensor, Tensor]:
     return sequence, torch.arange(len(sequence), device="cpu") + (lengths - query_lens.cumsum(0))[sequence]
 
 
-def query_lens(cu_seqlens_q: Tensor, tokens: int) -> Tensor:
+def query_lens(cu_seqlens_q: Tensor | None, tokens: int) -> Tensor:
+    if cu_seqlens_q is None:
+        return torch.ones(tokens, dtype=torch.int64, device="cpu")
     starts = on_host(cu_seqlens_q)
     _refuse("cu_seqlens_q", starts, starts[:1] != 0, "0", ValueError)
     return offsets("cu_seqlens_q", starts, tokens, f"the queries have {tokens} rows")

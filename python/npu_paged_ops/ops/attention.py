@@ -170,6 +170,11 @@ class AttentionProblem(NamedTuple):
     def is_mla(self) -> bool:
         return self.rope_cache is not None or self.indices is not None
 
+    @property
+    def one_query(self) -> bool:
+        """Whether no two queries share their keys."""
+        return self.cu_seqlens_q is None or self.indices is not None
+
     def visible(self, position: Any, length: Any) -> tuple[Any, Any]:
         """The query at `position` sees those of `length` keys with lo <= j < hi. It takes ints or tensors.
 
@@ -262,9 +267,7 @@ def check_values(call: AttentionProblem) -> None:
         _values.capacity("context_lens", lengths, name, table, cache.shape[1])
     if call.bias is not None:
         _values.within("context_lens", lengths, 0, call.bias.shape[2], f"bias covers {call.bias.shape[2]} keys")
-    query_lens = torch.ones_like(lengths)
-    if call.cu_seqlens_q is not None:
-        query_lens = _values.query_lens(call.cu_seqlens_q, len(call.query))
+    query_lens = _values.query_lens(call.cu_seqlens_q, len(call.query))
     starts, stops = _keys_in_use(call, lengths, query_lens)
     for name, (table, cache) in tables.items():
         _values.pages(name, table, starts, stops, cache)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from npu_paged_ops.ops import _arguments, _checks, _limits, _values
-from npu_paged_ops.ops._checks import surely
 from npu_paged_ops.ops._operator import Operator
 from npu_paged_ops.ops._signatures import Axes
+from npu_paged_ops.ops.attention import check_heads
 
 
 def lightning_indexer(
@@ -65,9 +65,7 @@ def _check(call: IndexerCall) -> None:
     _checks.not_bytes(key_cache=call.key_cache)
     _checks.same_dtype("key_cache", call.key_cache, "query", query)
     size = _checks.shared_cache("key_cache", call.key_cache)
-    _checks.same_size("head size", "query", query.shape[2], "key_cache", size)
-    if surely(size > _checks.MAX_HEAD_SIZE):
-        raise ValueError(f"key_cache must have a head size of at most {_checks.MAX_HEAD_SIZE}, got {size}")
+    check_heads(query, 1, "key_cache", size, "key_cache", size)
     _checks.same_dtype("weights", call.weights, "query", query, also=torch.float32)
     _checks.shape("weights", call.weights, query.shape[:2], "query")
     if call.scale_cache is not None:
@@ -83,8 +81,7 @@ def _check(call: IndexerCall) -> None:
 def _check_values(call: IndexerCall) -> None:
     lengths = _values.on_host(call.context_lens)
     _values.capacity("context_lens", lengths, "block_table", call.block_table, call.key_cache.shape[1])
-    if call.cu_seqlens_q is not None:
-        lengths = lengths * (_values.query_lens(call.cu_seqlens_q, len(call.query)) > 0)
+    lengths = lengths * (_values.query_lens(call.cu_seqlens_q, len(call.query)) > 0)
     _values.pages("block_table", call.block_table, torch.zeros_like(lengths), lengths, call.key_cache)
 
 

@@ -83,9 +83,7 @@ def _check_values(call: SparseMlaCall) -> None:
     """Only the pages that hold a listed key are used."""
     lengths, page = _values.on_host(call.context_lens), call.latent_cache.shape[1]
     _values.capacity("context_lens", lengths, "block_table", call.block_table, page)
-    query_lens = torch.ones_like(lengths)
-    if call.cu_seqlens_q is not None:
-        query_lens = _values.query_lens(call.cu_seqlens_q, len(call.q_nope))
+    query_lens = _values.query_lens(call.cu_seqlens_q, len(call.q_nope))
     sequence, position = _values.query_places(lengths, query_lens)
     keys = _values.on_host(call.indices[: len(sequence)])
     listed = (keys >= 0) & (keys <= position[:, None])

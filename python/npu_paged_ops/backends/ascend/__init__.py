@@ -1,6 +1,6 @@
 """Private. The Ascend backend: hands checked calls to the plugin in op_plugin/."""
 
-from npu_paged_ops.ops._backend import Backend, Kernel, eagerly
+from npu_paged_ops.ops._backend import Backend, Served, eagerly
 
 from ._plugin import launcher
 
@@ -18,4 +18,4 @@ _FEATURES = {
     "rope_and_store": f"{_SCALES} {_ROPE} value value_cache",
 }
 
-BACKEND = Backend("Ascend 910B", {name: Kernel(launcher(name), served) for name, served in _FEATURES.items()}, eagerly)
+BACKEND = Backend("Ascend 910B", {name: Served(launcher(name), served) for name, served in _FEATURES.items()}, eagerly)

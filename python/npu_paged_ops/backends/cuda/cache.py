@@ -57,7 +57,7 @@ def paged_cache_load(call: LoadCall, gpu: Gpu) -> Plan:
         integers = {"batch": batch, "rows": rows, "chunk": chunk, "blocks": blocks, "capacity": width * c.page}
         return Work(integers, [cdiv(rows, chunk) if batch else 0])
 
-    return plan(call, gpu, ("key_cache", "value_cache", "key", "value"), [Kernel(_load, c, warps=4)], work)
+    return plan(call, gpu, ("key_cache", "value_cache", "key", "value"), [Kernel(npo_cache_load, c, warps=4)], work)
 
 
 def paged_cache_store(call: StoreCall, gpu: Gpu) -> Plan:
@@ -73,7 +73,7 @@ def paged_cache_store(call: StoreCall, gpu: Gpu) -> Plan:
         return Work(integers, [cdiv(integers["rows"], c.rows)])
 
     data = ("key", "value", "key_cache", "value_cache", "scale_cache")
-    return plan(call, gpu, data, [Kernel(_store, c, warps=4)], work, store_floats)
+    return plan(call, gpu, data, [Kernel(npo_cache_store, c, warps=4)], work, store_floats)
 
 
 def store_constants(gpu: Gpu, call: StoreCall) -> CacheConstants:
@@ -150,7 +150,7 @@ def put(target: tl.tensor, x: tl.tensor, mask: tl.tensor, scale: tl.tensor, SCAL
 
 
 @triton.jit
-def _load(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
+def npo_cache_load(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     """A program fills `n.chunk` rows of the outputs, from whichever sequences have a part in them."""
     begin(C)
     low = tl.program_id(0).to(tl.int64) * n.chunk
@@ -277,7 +277,7 @@ def _store_by_group(t: Pointers, s: Strides, to: Slots, C: tl.constexpr) -> None
 
 
 @triton.jit
-def _store(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
+def npo_cache_store(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     begin(C)
     to = find_slots(t, s, n, tl.program_id(0), C)
     if t.scale_cache is None:

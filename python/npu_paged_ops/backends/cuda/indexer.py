@@ -48,11 +48,11 @@ class _Constants:
 def _constants(call: IndexerCall, gpu: Gpu) -> _Constants:
     _, heads, d = call.query.shape
     itemsize, key = call.query.itemsize, parts_of(d, least=32 if call.query.itemsize == 1 else 16)
-    row_bytes, streamed = key.width * itemsize, itemsize < 4 and is_aligned(call.key_cache)
-    keys = 64 if streamed else 32 if key.width <= 256 else 16
+    row_bytes, copied = key.width * itemsize, itemsize < 4 and is_aligned(call.key_cache)
+    keys = 64 if copied else 32 if key.width <= 256 else 16
     stages = 4 if keys * row_bytes <= 8 << 10 else 2
     if (
-        streamed and gpu.capability == 90
+        copied and gpu.capability == 90
     ):  # Q is in shared memory, and several programs take turns on an SM's tensor cores
         columns = min(((112 << 10) - stages * keys * row_bytes) // row_bytes, 256)
     else:  # Q is in registers, beside the products and the weights

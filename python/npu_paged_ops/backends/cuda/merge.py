@@ -31,7 +31,7 @@ def merge_attention(call: MergeCall, gpu: Gpu) -> Plan:
         rows = call.out.shape[0] * heads
         return Work({"rows": rows}, [cdiv(rows, c.rows)])
 
-    return plan(call, gpu, ("out_a", "out_b", "out"), [Kernel(_merge, c, warps=4)], work)
+    return plan(call, gpu, ("out_a", "out_b", "out"), [Kernel(npo_merge, c, warps=4)], work)
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def _weighted(part: tl.tensor, mask: tl.tensor, lse: tl.tensor, weight: tl.tenso
 
 
 @triton.jit
-def _merge(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
+def npo_merge(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     begin(C)
     rows = tl.program_id(0) * C.rows + tl.arange(0, C.rows)
     token, head = split_rows(rows, C.heads)

@@ -52,7 +52,7 @@ def rope(call: RopeCall, gpu: Gpu) -> Plan:
         programs = (cdiv(rows, half.rows), 0) if halved else (0, cdiv(rows, whole.rows))
         return Work({"query_rows": rows, **_table_integers(call)}, programs)
 
-    kernels = [Kernel(_rope, c, warps=4) for c in (half, whole)]
+    kernels = [Kernel(npo_rope, c, warps=4) for c in (half, whole)]
     return plan(call, gpu, ("x", "cos", "sin", "out"), kernels, work)
 
 
@@ -69,7 +69,7 @@ def rope_and_store(call: RopeAndStoreCall, gpu: Gpu) -> Plan:
 
     data = ("query", "key", "value", "cos", "sin", "key_cache", "value_cache")
     # Most calls are a decode step's few tokens, for which twice the threads cut the latency by a quarter.
-    kernels = [Kernel(_rope_and_store, c, warps=8)]
+    kernels = [Kernel(npo_rope_and_store, c, warps=8)]
     return plan(call, gpu, data, kernels, work, cache.store_floats)
 
 
@@ -158,13 +158,13 @@ def _rotate_tile(
 
 
 @triton.jit
-def _rope(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
+def npo_rope(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     begin(C)
     _rotate_tile(t, s, n, tl.program_id(0), t.x, s.x, t.out, s.out, True, C)
 
 
 @triton.jit
-def _rope_and_store(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
+def npo_rope_and_store(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> None:
     """The first `n.key_tiles` programs take K and V, and the others the queries."""
     begin(C)
     if tl.program_id(0) < n.key_tiles:

@@ -2,7 +2,7 @@
 
 import torch
 
-from npu_paged_ops.ops._backend import Backend, Kernel, eagerly
+from npu_paged_ops.ops._backend import Backend, Served, eagerly
 
 from . import attention, cache, indexer, merge, rope, sparse_mla
 
@@ -13,18 +13,18 @@ _MLA = "float8 k_scale k_scale_number scale_cache cu_seqlens_q lse scale"
 BACKEND = Backend(
     "reference",
     {
-        "paged_cache_load": Kernel(cache.paged_cache_load, "float8 seq_starts cumsum"),
-        "paged_cache_store": Kernel(cache.paged_cache_store, f"{_SCALES} value value_cache scale_cache"),
-        "paged_attention": Kernel(
+        "paged_cache_load": Served(cache.paged_cache_load, "float8 seq_starts cumsum"),
+        "paged_cache_store": Served(cache.paged_cache_store, f"{_SCALES} value value_cache scale_cache"),
+        "paged_attention": Served(
             attention.paged_attention, f"{_SCALES} {_ATTENTION} cu_seqlens_q value_block_table tree_mask"
         ),
-        "varlen_attention": Kernel(attention.varlen_attention, f"{_ATTENTION} q_rope key_rope"),
-        "mla_decode": Kernel(attention.mla_decode, f"{_MLA} batch_invariant"),
-        "sparse_mla": Kernel(sparse_mla.sparse_mla, f"{_MLA} q_rope rope_cache sinks"),
-        "lightning_indexer": Kernel(indexer.lightning_indexer, "float8 cu_seqlens_q scale_cache best_first"),
-        "merge_attention": Kernel(merge.merge_attention),
-        "rope": Kernel(rope.rope, _ROPE),
-        "rope_and_store": Kernel(rope.rope_and_store, f"{_SCALES} {_ROPE} value value_cache"),
+        "varlen_attention": Served(attention.varlen_attention, f"{_ATTENTION} q_rope key_rope"),
+        "mla_decode": Served(attention.mla_decode, f"{_MLA} batch_invariant"),
+        "sparse_mla": Served(sparse_mla.sparse_mla, f"{_MLA} q_rope rope_cache sinks"),
+        "lightning_indexer": Served(indexer.lightning_indexer, "float8 cu_seqlens_q scale_cache best_first"),
+        "merge_attention": Served(merge.merge_attention),
+        "rope": Served(rope.rope, _ROPE),
+        "rope_and_store": Served(rope.rope_and_store, f"{_SCALES} {_ROPE} value value_cache"),
     },
     # Like a kernel, it then writes inference tensors in any mode.
     lambda function, call, schema: eagerly(torch.inference_mode()(function), call, schema),

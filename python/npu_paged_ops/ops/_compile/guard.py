@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.utils import counters
 
-from npu_paged_ops.ops._overlap import _Layout, _share_memory
+from npu_paged_ops.ops._overlap import Layout, share_memory
 
 _View = tuple[int, Any, Any, tuple[int, ...]]  # item size, storage offset, shape and strides
 
@@ -54,12 +54,12 @@ def overlapping(tensors: Sequence[Tensor]) -> set[int]:
 def _overlapping_views(views: tuple[_View, ...]) -> tuple[int, ...]:
     spans = []
     for i, (itemsize, offset, shape, strides) in enumerate(views):
-        layout = _Layout.of(shape, strides, itemsize)
+        layout = Layout.of(shape, strides, itemsize)
         if 0 not in shape:
             spans.append((i, layout, offset * itemsize, offset * itemsize + layout.width(0)))
     found: set[int] = set()
     for (i, a, a_start, a_stop), (j, b, b_start, b_stop) in itertools.combinations(spans, 2):
-        if a_start < b_stop and b_start < a_stop and _share_memory(a, b, a_start - b_start):
+        if a_start < b_stop and b_start < a_stop and share_memory(a, b, a_start - b_start):
             found |= {i, j}
     return tuple(found)
 

@@ -16,13 +16,13 @@ from ..runtime.plan import Kernel, Plan, Work, plan
 from ..settings import power_of_2_above
 
 DATA = ("query", "q_rope", "key_cache", "rope_cache", "value_cache", "key", "key_rope", "value", "out", "scale_cache")
-LEAST_FACTOR = 2.0**-41  # of the scores, for a kernel that needs a positive one. It is below any two moderate floats'
+LEAST_FACTOR = 2.0**-41  # of the scores, where it must be positive: below the product of any two moderate floats
 
 Schedule = tuple[list[Kernel], Callable[[dict[str, int]], Work]]  # the function takes `_integers`
 
 
 class Numbers(NamedTuple):
-    """What attention kernels read in `n`. A plan gives its kernels only those that they use."""
+    """What attention kernels read in `n`."""
 
     batch: tl.tensor
     tokens: tl.tensor

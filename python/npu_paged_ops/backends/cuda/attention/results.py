@@ -34,6 +34,10 @@ def join_kernel(function: Any, c: Constants, warps: int, may_list: bool = False)
     return Kernel(function, constants, warps, _JOIN_REGISTERS, tensors=("out", "lse", "sinks", "v_scale"))
 
 
+def piece_floats(pieces: int, dv: int) -> int:
+    return pieces * (dv + 2)
+
+
 def join_lanes(rows: int, dv: int, gpu: Gpu) -> int:
     """Programs that divide the channels of a row's join: in all, about as many as can wait beside the attention."""
     return max(min(4 * gpu.sms // max(rows, 1), dv // 32), 1)
@@ -88,19 +92,19 @@ def read_accs(t: Pointers, pieces: tl.tensor, exists: tl.tensor, channels: tl.te
 
 @triton.jit
 def join_pieces(
-    t: Pointers, s: Strides, n: Numbers, rows: tl.tuple, count: tl.tensor, JOIN: tl.constexpr, C: tl.constexpr
+    t: Pointers, s: Strides, n: Numbers, rows: tl.tuple, count: tl.tensor, JOIN_WITH: tl.constexpr, C: tl.constexpr
 ) -> None:
-    """Has JOIN write `rows`, as it describes them, from `count` pieces each. `n.lanes` programs divide the channels.
+    """Has JOIN_WITH write `rows`, as it describes them, from `count` pieces each. `n.lanes` programs divide channels.
 
     A warp holds 2048 values. Its steps wait on memory, so their shape follows the count.
     """
     if C.dv > 256 and count <= 4:
-        JOIN(t, s, n, rows, count, 4, 512, C)
+        JOIN_WITH(t, s, n, rows, count, 4, 512, C)
     elif C.dv > 128 and count <= 8:
-        JOIN(t, s, n, rows, count, 8, 256, C)
+        JOIN_WITH(t, s, n, rows, count, 8, 256, C)
     elif count <= 16:
-        JOIN(t, s, n, rows, count, 16, min(128, C.dv_padded), C)
+        JOIN_WITH(t, s, n, rows, count, 16, min(128, C.dv_padded), C)
     elif count <= 32:
-        JOIN(t, s, n, rows, count, 32, min(64, C.dv_padded), C)
+        JOIN_WITH(t, s, n, rows, count, 32, min(64, C.dv_padded), C)
     else:
-        JOIN(t, s, n, rows, count, 64, min(32, C.dv_padded), C)
+        JOIN_WITH(t, s, n, rows, count, 64, min(32, C.dv_padded), C)

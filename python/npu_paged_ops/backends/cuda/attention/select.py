@@ -23,7 +23,7 @@ def plan(call: AttentionProblem, gpu: Gpu) -> Plan:
         made = plan_portable(call, gpu)
         LOG.info("the faster Hopper kernel needs %s", need)
         return made
-    from .hopper.settings import plan_hopper  # which imports Gluon, as the releases that we know have it
+    from .hopper.plan import plan_hopper  # which imports Gluon, as the releases that we know have it
 
     return plan_hopper(call, gpu)
 
@@ -80,7 +80,7 @@ def _is_broadcast(cache: torch.Tensor) -> bool:
 @functools.cache
 def _warn_once(need: str) -> None:
     warnings.warn(
-        f"npu_paged_ops serves prefill and MLA with its portable kernel, which takes about 1.6 times as long on this "
+        f"npu_paged_ops serves prefill and MLA with its portable kernel, which can take 1.6 times as long on this "
         f"GPU, because its Hopper kernels need {need}",
         RuntimeWarning,
         stacklevel=1,

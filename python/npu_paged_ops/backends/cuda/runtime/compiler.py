@@ -1,4 +1,4 @@
-"""Compiles and loads kernels. Everything that relies on Triton's internals is here.
+"""Compiles and loads kernels. Everything that relies on Triton's internals is here, or in `l2_hints`.
 
 Triton's JIT wrapper is not used. It costs 15 us a launch, and it recompiles when a size or an address happens to be a
 multiple of 16. Here a kernel is specialised on its `Signature` alone.
@@ -7,27 +7,23 @@ multiple of 16. Here a kernel is specialised on its `Signature` alone.
 import collections
 import dataclasses
 import functools
-import hashlib
-import os
-import re
 import threading
 import types
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource
 
+from . import l2_hints
 from .gpu import Gpu
 
 RELEASE = ".".join(triton.__version__.split(".")[:2])
 # Gluon kernels, rewritten PTX and `parameters` lean on what any release may change, so each is checked first.
 RELEASES = ("3.6", "3.7", "3.8", "3.9")
-_L2_HINTS = os.environ.get("NPU_PAGED_OPS_L2_HINTS") != "0"
 _HASHING = threading.Lock()
 
 
@@ -164,45 +160,9 @@ def _compile(
     options |= {"num_stages": 1, "enable_fp_fusion": True}
     target = GPUTarget("cuda", gpu.capability, 32)
     compiled = triton.compile(_source(kernel, signature), target, options)
-    if signature.streaming_flag is not None and gpu.capability == 90 and RELEASE in RELEASES and _L2_HINTS:
-        _add_eviction_hints(compiled, signature.streaming_flag, target, options)
+    if signature.streaming_flag is not None and gpu.capability == 90 and RELEASE in RELEASES and l2_hints.WANTED:
+        l2_hints.add(compiled, signature.streaming_flag, target, options)
     return compiled
-
-
-def _add_eviction_hints(compiled: Any, flag: int, target: Any, options: dict[str, Any]) -> None:
-    """Has L2 evict first what asynchronous copies bring, if the flag is set. Triton 3.6 has no way to ask for that.
-
-    A cache that is read once then leaves queries, tables and partial results in L2, which gains up to 6%.
-    """
-    from triton.runtime.cache import get_cache_manager
-
-    if "ptx" not in compiled.asm:  # TRITON_STORE_BINARY_ONLY
-        return
-    policy = (
-        ".reg .b32 flag, to; .reg .pred once; .reg .b64 first, policy; "
-        f"ld.param.b32 flag, [{compiled.name}_param_{flag}]; setp.ne.b32 once, flag, 0; "
-        "createpolicy.fractional.L2::evict_first.b64 first, 1.0; "
-        "createpolicy.fractional.L2::evict_normal.b64 policy, 1.0; selp.b64 policy, first, policy, once;"
-    )
-    ptx = re.sub(
-        r"(@!?%p\d+ )?(cp\.async\.bulk\.tensor\S+) ([^;]+);",
-        rf"{{ {policy} \1\2.L2::cache_hint \3, policy; }}",
-        compiled.asm["ptx"],
-    )
-    # Given a hint and an address with a part that the whole warp shares, the ptxas of Triton 3.6 emits an illegal
-    # instruction. The maximum hides that part, and changes no address: Hopper reserves the first KiB of shared memory.
-    ptx = re.sub(
-        r"(@!?%p\d+ )?(cp\.async\.cg\.shared\.global) \[ (%r\d+) \+ 0 \]([^;]+);",
-        rf"{{ {policy} max.u32 to, \3, 16; \1\2.L2::cache_hint [to]\4, policy; }}",
-        ptx,
-    )
-    store = get_cache_manager(hashlib.sha256((compiled.hash + ptx).encode()).hexdigest())
-    path = store.get_file("hinted.cubin")
-    if path is None:
-        backend = make_backend(target)
-        path = store.put(backend.make_cubin(ptx, {}, backend.parse_options(options), target.arch), "hinted.cubin")
-    compiled.asm["ptx"] = ptx
-    compiled.asm["cubin"] = compiled.kernel = Path(path).read_bytes()
 
 
 def is_instrumented() -> bool:

@@ -46,7 +46,7 @@ class Kernel(NamedTuple):
     warps: int
     registers: int | None = None  # the most for a thread
     maps: Sequence[tuple[str, driver.Boxes]] = ()  # by tensor name
-    may_stream: bool = False  # the last integer says whether it reads each byte of the caches only once
+    may_stream: bool = False  # the integer "streaming" says whether it reads each byte of the caches only once
     tensors: Collection[str] | None = None  # if it uses only these, plans that differ in the others share its code
 
     def uses(self, name: str) -> bool:
@@ -126,8 +126,8 @@ def plan(
     for kernel in () if INTERPRETING else kernels:
         maps = tuple([(getattr(pointers, name).element, boxes.box) for name, boxes in kernel.maps])
         used = tuple((name, x if kernel.uses(name) else None) for name, x in pointers._asdict().items())
-        last_integer = sum(1 + x.strides.count(None) for _, x in used if x) + len(integers) - 1
-        flag = last_integer if kernel.may_stream else None
+        first_integer = sum(1 + x.strides.count(None) for _, x in used if x)  # among the kernel's parameters
+        flag = first_integer + list(integers).index("streaming") if kernel.may_stream else None
         signatures.append(signature := compiler.Signature(used, numbers, kernel.constants, maps, flag))
         jobs.append((kernel.function, signature, kernel.warps, kernel.registers, gpu, call[0].device))
     # No pool: an executor refuses work once the main thread has ended, and multiprocessing's fixes the start method.

@@ -17,14 +17,18 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ...common import LOG2E, Pointers, Strides, begin, exp, finite, float16_range
 from ..problem import Numbers
+from ..visibility import visible
 from . import latents
+from .addresses import row_pointers
 from .latents import HALF, ROPE, Found, Half, Latents
 from .lists import schedule_either
 from .loaders import stream_boxes
 from .results import end_leg, finish_rows, write_output, write_piece
-from .rings import Ring, new_buffers, publish, release, uniform
+from .rings import Ring, new_buffers, publish, release
+from .scheduler import schedule
 from .softmax import mma_layout, per_row
-from .tiles import LEG_KEYS, Tile, Tiles, hold_tile, let_go, new_tiles, reread_tile, row_pointers, take_tile
+from .tiles import LEG_KEYS, Tile, Tiles, hold_tile, let_go, new_tiles, reread_tile, take_tile
+from .warps import uniform
 
 
 @gluon.jit
@@ -113,7 +117,7 @@ def _attend(
             if t.indices is not None:
                 seen = latents.is_kept(latents.kept_bits(found, item), keys)
             else:
-                seen = keys < tile.kv_len - (tile.last_kv_tile - step) * C.keys
+                seen = keys < visible(n, tile.kv_len - 1, tile.kv_len, C)[1] - (tile.last_kv_tile - step) * C.keys
             scores = hopper.warpgroup_mma_wait(0, [scores])
 
             # A plain product would be fused into the subtraction of its own maximum.
@@ -196,5 +200,5 @@ def mla_few_heads(t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl
         gl.warp_specialize([
             (_attend, (t, s, n, tiles, kv, None, buffers, C)),
             (stream_boxes, (t, s, n, tiles, keys, halves, landed, beside, False, C)),
-            (schedule_either, (t, s, n, tiles, C)),
+            (schedule, (t, s, n, tiles, C)),
         ], [1, 1], [56, 56])  # fmt: skip

@@ -22,15 +22,14 @@ from .rings import (
     new_buffers,
     new_ring,
     publish,
-    rolled,
     row_width,
     signal,
     swizzled,
-    uniform,
     wait_empty,
     wait_full,
 )
 from .tiles import Tile, Tiles, ask_for_next, take_tile
+from .warps import rolled, uniform
 
 HALF, ROPE = gl.constexpr(256), gl.constexpr(64)
 LEFT_SLOTS, _RIGHT_SLOTS = gl.constexpr(3), gl.constexpr(2)

@@ -6,9 +6,10 @@ from triton.experimental.gluon import language as gl
 from ...common import Pointers, Strides, at2
 from ..problem import Numbers, paged_length, queries_of
 from ..results import notes
-from .rings import WARP, uniform
+from .rings import WARP
 from .scheduler import factor_bits, post_and_wait, schedule
 from .tiles import Tile, Tiles, post
+from .warps import uniform
 from .work_list import JOIN, JOIN_ROWS, JOINED, JOINS
 
 _SCAN = gl.constexpr(128)  # entries in a step

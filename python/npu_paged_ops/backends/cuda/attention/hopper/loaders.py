@@ -1,4 +1,4 @@
-"""The loaders of K and V: all that knows where they lie, and in what dtype. Consumers see only rings of full tiles.
+"""The loaders of K and V. Only they and `latents` know where those lie, and in what dtype: consumers see full tiles.
 
 They come by TMA, one box for each run of `C.box` rows of a page, or of unpaged keys. A box that the tile has no part in
 is asked for outside the tensor, which gives zeros, as do the channels past a head's end. One that it owns only partly
@@ -15,23 +15,12 @@ from ...common import Pointers, Strides, at, at2, clamp
 from ...runtime.gluon import box_load, gather_load, reinterpret
 from ..problem import Numbers, first_key_row
 from ..visibility import oldest_key
-from .rings import (
-    PLAIN,
-    WARP,
-    Ring,
-    column_runs,
-    panel_of,
-    panels,
-    publish,
-    rolled,
-    row_width,
-    signal,
-    wait_empty,
-    wait_full,
-)
-from .tiles import Tile, Tiles, ask_for_next, column_start, first_value_channel, regrouped, take_tile
+from .addresses import column_start, first_value_channel, regrouped
+from .rings import PLAIN, WARP, Ring, column_runs, panel_of, panels, publish, row_width, signal, wait_empty, wait_full
+from .tiles import Tile, Tiles, ask_for_next, take_tile
+from .warps import rolled
 
-_GATHERED_ROWS = gl.constexpr(16)  # in a turn of that loop
+_GATHERED_ROWS = gl.constexpr(16)  # in a turn of `_gather`'s loop
 
 
 @gluon.jit

@@ -25,24 +25,12 @@ from .lists import schedule_either
 from .loaders import stream_boxes
 from .queries import load_mla_queries
 from .results import end_leg, finish_rows, write_output, write_piece
-from .rings import (
-    PLAIN,
-    Ring,
-    any_in_warp,
-    declare_vote,
-    new_barriers,
-    new_buffers,
-    publish,
-    release,
-    signal,
-    slot_of,
-    uniform,
-    wait,
-)
+from .rings import PLAIN, Ring, new_barriers, new_buffers, publish, release, signal, slot_of, wait
 from .scheduler import schedule
 from .scores import adjust, clear_steps, factors
 from .softmax import mma_layout
 from .tiles import LEG_KEYS, ROWS, Tiles, hold_tile, let_go, new_tiles, reread_tile
+from .warps import any_in_warp, declare_vote, uniform
 
 
 class _Rings(NamedTuple):

@@ -19,13 +19,13 @@ from triton.experimental.gluon.language.nvidia import hopper
 from ...common import Pointers, Strides, begin
 from ..problem import Numbers
 from . import operand, softmax
+from .addresses import first_value_channel, regrouped
 from .loaders import stream_boxes, stream_rows, widen
 from .queries import recast_queries, stream_queries
 from .results import finish_rows, join_legs, write_output, write_piece
 from .rings import (
     PLAIN,
     Ring,
-    declare_vote,
     new_barriers,
     new_tails,
     new_tile_ring,
@@ -39,7 +39,8 @@ from .rings import (
 from .scheduler import schedule
 from .scores import Factors, adjust, clear_steps, factors
 from .softmax import Sums, mma_layout
-from .tiles import ROWS, Tile, Tiles, first_value_channel, hold_tile, new_tiles, regrouped, reread_tile
+from .tiles import ROWS, Tile, Tiles, hold_tile, new_tiles, reread_tile
+from .warps import declare_vote
 
 _TURN_BARRIER = gl.constexpr(12)  # first of the consumers' named barriers; Triton numbers its own from 0
 
@@ -90,7 +91,7 @@ def _start_scores(rings: _Rings, q_slot: gl.tensor, k_slot: gl.tensor, C: gl.con
 
 
 @gluon.jit
-def _start_values(rings: _Rings, p: gl.tensor, v_slot: gl.tensor, acc: gl.tuple, keep_acc: gl.tuple) -> gl.tuple:
+def _start_values(rings: _Rings, p: gl.tensor, v_slot: gl.tensor, acc: gl.tuple, keep_acc: gl.tensor) -> gl.tuple:
     pending: gl.tuple = (hopper.warpgroup_mma(p, rings.v.data.index(v_slot), acc[0], use_acc=keep_acc, is_async=True),)
     if len(acc) > 1:
         p = gl.convert_layout(p, gl.DotOperandLayout(0, acc[1].type.layout, 2), assert_trivial=True)
@@ -106,7 +107,7 @@ def _await_values(pending: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _multiply(
-    rings: _Rings, q_slot: gl.tensor, p: gl.tensor, acc: gl.tuple, keep_acc: gl.tuple, item: gl.tensor,
+    rings: _Rings, q_slot: gl.tensor, p: gl.tensor, acc: gl.tuple, keep_acc: gl.tensor, item: gl.tensor,
     has_k: gl.tensor, has_v: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
@@ -266,7 +267,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         # This tile's first scores go with the previous tile's last P V.
         scores, pending, v_slot = _multiply(rings, q_slot, p, acc, steps_before > 1, item, has_k, has_v, CONSUMER, C)
         scores = adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, tile.last_kv_tile, True, C)
-        scores, sums = softmax.begin(scores, f.score, C)
+        scores, sums = softmax.first_sums(scores, f.score, C)
         weights, sums = softmax.weigh(scores, sums, 0, EARLY_KEYS, f.score, C)
         if C.early_keys > 0:
             softmax.keep_before_wait(sums.total)
@@ -338,7 +339,7 @@ def prefill(
         k_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)
         v_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)
     else:
-        v_own = new_barriers(C.stages, 1)  # only the first is used
+        v_own = new_barriers(1, 1)
         k_own = v_own  # K needs none
     rings = _Rings(
         tiles, q, k, v, new_tails(dtype, C.key_tail, C) if C.key_tail else None,

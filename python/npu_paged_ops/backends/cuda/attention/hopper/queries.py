@@ -6,9 +6,11 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...common import Pointers, Strides, float16_range
 from ...runtime.gluon import barrier, gather_load
-from .rings import Ring, column_runs, publish, rolled, row_width, wait_empty
+from .addresses import column_start, is_new, row_pointers
+from .rings import Ring, column_runs, publish, row_width, wait_empty
 from .softmax import mma_layout, per_row
-from .tiles import ROWS, Tile, Tiles, column_start, is_new, row_pointers, take_tile, tile_pointers
+from .tiles import ROWS, Tile, Tiles, take_tile
+from .warps import rolled
 
 _COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -67,12 +69,21 @@ def recast_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _tile_pointers(
+    x: gl.tensor, strides: gl.tuple, tile: Tile, WIDTH: gl.constexpr, layout: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
+    """`row_pointers` for [ROWS, WIDTH]."""
+    pointers, exists = row_pointers(x, strides, tile, gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
+    return pointers + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :], exists
+
+
+@gluon.jit
 def _gather_rows(
     target: gl.shared_memory_descriptor, x: gl.tensor, strides: gl.tuple, tile: Tile, C: gl.constexpr
 ) -> gl.tuple:
     """Returns the target's columns."""
     x = x.to(gl.pointer_type(target.dtype))
-    gather_load(target, *tile_pointers(x, strides, tile, 0, target.shape[1], _COPYING, C))
+    gather_load(target, *_tile_pointers(x, strides, tile, target.shape[1], _COPYING, C))
     columns: gl.tuple = ()
     for j in gl.static_range(target.shape[1] // 64):
         columns += (target.slice(64 * j, 64, dim=1),)
@@ -94,7 +105,7 @@ def load_mla_queries(
         columns += _gather_rows(rope, t.q_rope, s.q_rope, tile, C)
     async_copy.commit_group()
     operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.keys), 2)
-    left = gl.load(*tile_pointers(t.query, s.query, tile, 0, HALF, operand, C), 0.0)
+    left = gl.load(*_tile_pointers(t.query, s.query, tile, HALF, operand, C), 0.0)
     async_copy.wait_group(0)
     down = gl.to_tensor(1.0)
     if C.recast:

@@ -9,8 +9,9 @@ from ...common import Pointers, Strides, at2, exp, finite
 from ...runtime.gluon import barrier
 from ..problem import Numbers
 from ..results import head_options, normalise, notes, peaks
+from .addresses import column_start, is_new, row_pointers, tile_rows
 from .softmax import per_row, scaled
-from .tiles import ROWS, Tile, column_start, is_new, row_pointers, tile_rows
+from .tiles import ROWS, Tile
 from .work_list import ENTRIES, ENTRY
 
 

@@ -134,32 +134,3 @@ def publish() -> None:
     """Orders a role's own use of shared memory before later use by wgmma or TMA."""
     hopper.fence_async_shared()
     barrier()
-
-
-@gluon.jit
-def uniform(x: gl.tensor) -> gl.tensor:
-    """PTX: a shuffle shows ptxas that a warp agrees on x, so that what follows can live in uniform registers."""
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32, False, 1)
-
-
-@gluon.jit
-def declare_vote() -> None:
-    """PTX: the register of `any_in_warp`. A kernel calls this once, first."""
-    gl.inline_asm_elementwise(".reg .pred vote;", "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
-def any_in_warp(x: gl.tensor) -> gl.tensor:
-    """A scalar for an `if` that each warp decides for itself, so its body must not make warps meet. `x` is two bools
-    a thread. PTX: Gluon reduces to a scalar only across all warps, so a named register carries the vote."""
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; setp.ne.or.b32 p, $3, 0, p; vote.sync.any.pred vote, p, -1; }",
-        "=r,=r,r,r", [x.to(gl.int32)], gl.int32, False, 2,
-    )  # fmt: skip
-    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, vote;", "=r", [], gl.int32, False, 1) != 0
-
-
-@gluon.jit
-def rolled(trips: gl.constexpr) -> gl.tensor:
-    """Hides a trip count from the unroller: unrolled producers slow the consumers that share their SM."""
-    return uniform(trips) if trips > 1 else 1

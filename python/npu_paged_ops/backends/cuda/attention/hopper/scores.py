@@ -12,8 +12,9 @@ from ...common import LOG2E, Pointers, Strides, at, at2
 from ...runtime.gluon import PTXAS_13
 from ..problem import Numbers
 from ..visibility import oldest_key, visible, visible_within
+from .addresses import tile_rows
 from .softmax import mma_layout, per_row
-from .tiles import ROWS, TINY_FACTOR, Tile, tile_rows
+from .tiles import ROWS, TINY_FACTOR, Tile
 
 
 class Factors(NamedTuple):

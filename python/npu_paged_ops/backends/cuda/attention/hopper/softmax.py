@@ -10,8 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common import LOG2E
-from .rings import any_in_warp
 from .tiles import ROWS
+from .warps import any_in_warp
 
 _LOWEST = gl.constexpr(-3.4028234663852886e38)  # finite, so that a row which has seen nothing gets weights of 0
 # From here on, float32 may round an `offset` by 1/16. Shifting is slower, and real scores reach 2^17 (pythia-160m).
@@ -112,7 +112,7 @@ def no_sums(scores: gl.tensor, factor: gl.tensor, C: gl.constexpr) -> Sums:
 
 
 @gluon.jit
-def begin(scores: gl.tensor, factor: gl.tensor, C: gl.constexpr) -> gl.tuple:
+def first_sums(scores: gl.tensor, factor: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """`follow`, for a tile's first step."""
     lanes = _lane_max(scores)
     peak = gl.maximum(_row_max(lanes, scores), _LOWEST)

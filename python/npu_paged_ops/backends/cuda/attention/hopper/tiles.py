@@ -6,15 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...common import at2, split_rows
 from ...runtime.gluon import barrier
-from .rings import PLAIN, WARP, Ring, new_barriers, new_ring, signal, slot_of, uniform, wait_empty, wait_full
+from .rings import PLAIN, WARP, Ring, new_barriers, new_ring, signal, slot_of, wait_empty, wait_full
+from .warps import uniform
 
 ROWS = gl.constexpr(64)  # of a consumer: one wgmma's M
 TINY_FACTOR = gl.constexpr(2.0**-100)  # of q.k. It stands for 0, which would turn masked scores into NaN
 LEG_KEYS = gl.constexpr(1 << 14)  # the most in one sum of a float8 cache's products: see the scheduler's `_post_legs`
 _CLAIM_AHEAD = gl.constexpr(2)  # KV tiles left to load when the next tile is claimed: any earlier balances worse
-_FIELDS, _PITCH, _SLOTS = gl.constexpr(18), gl.constexpr(20), gl.constexpr(4)
 
 
 class Tile(NamedTuple):
@@ -25,17 +24,20 @@ class Tile(NamedTuple):
     row: gl.tensor  # the first packed row, within the sequence
     q_start: gl.tensor
     q_len: gl.tensor
-    kv_len: gl.tensor
+    kv_len: gl.tensor  # in sparse MLA, the places of the list; `stop` then has the keys that the query sees
     piece: gl.tensor  # of the sequence's first row
     splits: gl.tensor  # 1: the result goes straight to the output
     value_pass: gl.tensor  # which `C.value_width` channels of V it is for
-    factor_bits: gl.tensor  # of the float that multiplies q.k, under a tensor `k_scale`
+    factor_bits: gl.tensor  # of the float that multiplies q.k
     oldest: gl.tensor  # under key ranges: the keys that any of the rows sees,
     stop: gl.tensor
     clear_start: gl.tensor  # and that all of them see
     clear_stop: gl.tensor
     resumes: gl.tensor  # where tiles are cut into legs: 1 if another leg came before this one,
     goes_on: gl.tensor  # and if one follows
+
+
+_FIELDS, _PITCH, _SLOTS = gl.constexpr(len(Tile._fields)), gl.constexpr(20), gl.constexpr(4)
 
 
 class Tiles(NamedTuple):
@@ -88,72 +90,6 @@ def take_tile(tiles: Tiles, index: gl.tensor) -> Tile:
 def ask_for_next(tiles: Tiles, tile: Tile, step: gl.tensor) -> None:
     """One loader calls this before each step of a tile."""
     signal(tiles.claim, 0, step == gl.maximum(tile.steps - 1 - _CLAIM_AHEAD, 0))
-
-
-@gluon.constexpr_function
-def _mirrors(size: int, overlapping: bool) -> bool:
-    return overlapping and size in (72, 88)
-
-
-@gluon.jit
-def column_start(channel: gl.tensor, WIDTH: gl.constexpr, SIZE: gl.constexpr, tile: Tile, C: gl.constexpr) -> gl.tensor:
-    """Where the WIDTH channels that stand for those from `channel` begin, in a head of SIZE.
-
-    TMA is slow to pad a box, so with `C.overlapping` the last ones end where the head does, and repeat some others. It
-    is as slow to start one in the middle of a 32-byte sector, where every other head of 72 or 88 starts. Those heads
-    count from their ends, so that only their narrow tails start there.
-    """
-    if C.overlapping and SIZE > WIDTH and SIZE % WIDTH != 0:
-        channel = gl.where(channel > SIZE - WIDTH, SIZE - WIDTH, channel)
-    if _mirrors(SIZE, C.overlapping):
-        channel = gl.where(tile.kv_head % 2 == 0, channel // 8, (SIZE - WIDTH - channel) // 8) * 8  # visibly aligned
-    return channel
-
-
-@gluon.jit
-def is_new(channels: gl.tensor, column: gl.tensor, SIZE: gl.constexpr, tile: Tile, C: gl.constexpr) -> gl.tensor:
-    """Which of the channels from a `column_start` are in the head, and repeat none of an earlier column's."""
-    if _mirrors(SIZE, C.overlapping):
-        channels = gl.where(tile.kv_head % 2 == 0, channels, SIZE - 1 - channels)
-    return gl.max_constancy((channels >= column) & (channels < SIZE), [1, 8])
-
-
-@gluon.jit
-def regrouped(x: gl.tensor, RUNS: gl.constexpr) -> gl.tensor:
-    """Deals out each 16 channels, in pairs, from RUNS runs. With 4 and then with 2, that changes nothing.
-
-    An accumulator's lane holds every fourth pair. If V's channels were dealt out, those are runs of 8 bytes.
-    """
-    return x.reshape([x.shape[0], x.shape[1] // 16, RUNS, 8 // RUNS, 2]).permute([0, 1, 3, 2, 4]).reshape(x.shape)
-
-
-@gluon.jit
-def first_value_channel(tile: Tile, C: gl.constexpr) -> gl.tensor:
-    return tile.value_pass * C.value_width if C.passes > 1 else 0
-
-
-@gluon.jit
-def tile_rows(tile: Tile, rows: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """The token within the sequence and the head of each of a tile's `rows`, and whether it exists."""
-    token, member = split_rows(tile.row + rows, C.group)
-    return token, tile.kv_head * C.group + member, token < tile.q_len
-
-
-@gluon.jit
-def row_pointers(x: gl.tensor, strides: gl.tuple, tile: Tile, rows: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """[rows, 1] pointers into the queries or the output, and which of those rows exist."""
-    token, head, exists = tile_rows(tile, rows, C)
-    return at2(x, strides, tile.q_start + token, head)[:, None], exists[:, None]
-
-
-@gluon.jit
-def tile_pointers(
-    x: gl.tensor, strides: gl.tuple, tile: Tile, first_row: gl.constexpr, WIDTH: gl.constexpr, layout: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """The same for [ROWS, WIDTH]."""
-    pointers, exists = row_pointers(x, strides, tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
-    return pointers + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :], exists
 
 
 @gluon.jit

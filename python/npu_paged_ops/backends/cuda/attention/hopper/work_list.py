@@ -18,8 +18,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...common import SCAN, Pointers, Strides, at
-from ..problem import Numbers, context_length
+from ...common import SCAN, Pointers, Strides
+from ..problem import Numbers, context_length, queries_of
 from ..results import notes
 from ..visibility import oldest_key, visible
 
@@ -74,15 +74,10 @@ def kv_tiles(n: Numbers, row: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor, C:
 
 @triton.jit
 def _read(t: Pointers, s: Strides, n: Numbers, seqs: tl.tensor, C: tl.constexpr) -> _Sequences:
-    """A wild offset leaves its sequences out."""
     if t.cu_seqlens_q is None:
         q_start, q_len = seqs, (seqs < n.batch).to(tl.int32)
     else:
-        start = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seqs), seqs <= n.batch, 0).to(tl.int64)
-        stop = tl.load(at(t.cu_seqlens_q, s.cu_seqlens_q, seqs + 1), seqs < n.batch, 0).to(tl.int64)
-        stop = tl.where(seqs == n.batch, n.tokens, stop)
-        sane = (start >= 0) & (start <= stop) & (stop <= n.tokens)
-        q_start, q_len = start.to(tl.int32), tl.where(sane, stop - start, 0).to(tl.int32)
+        q_start, q_len = queries_of(t, s, n, seqs)
     kv_len = context_length(t, s, n, seqs)
     row_tiles = tl.cdiv(q_len * C.group, C.rows)
     lightest = kv_tiles(n, 0, q_len, kv_len, C)[1]

@@ -12,7 +12,7 @@ from ...runtime.gpu import INTERPRETING, Gpu
 from ...runtime.plan import Kernel, Plan, Work, alignment, is_aligned
 from ...settings import cdiv
 from ..problem import LEAST_FACTOR, Constants, Schedule, plan_schedule
-from ..results import join_kernel, join_lanes
+from ..results import join_kernel, join_lanes, piece_floats
 from . import PLAIN_SCORES
 from .parts import Parts, narrow_parts, paired_parts, parts_of
 from .settings import Settings, Shape, choose, share_count, split_count
@@ -82,9 +82,9 @@ def plan_portable(call: AttentionProblem, gpu: Gpu) -> Plan:
         value_width=value.width,
         itemsize=call.query.itemsize,
         token_bytes=key.width * call.key_cache.itemsize + second_bytes,
-        one_query=call.cu_seqlens_q is None or call.indices is not None,
+        one_query=call.one_query,
         window=call.window,
-        streamed=all(is_aligned(x) and x.itemsize > 1 for x in caches),
+        copied=all(is_aligned(x) and x.itemsize > 1 for x in caches),
         even_parts=len({part.width for parts in (key, rope, value) for part in parts.each}) == 1,
         tree=call.tree_mask is not None,
         gathered=_is_gathered(call),
@@ -148,7 +148,8 @@ def _shares(gpu: Gpu, c: _Constants) -> Schedule:
         joined, pieces = min(batch, shares - 1) * heads, 2 * shares * heads
         lanes = join_lanes(joined, c.dv, gpu)
         n |= {"shares": shares, "pieces": pieces, "lanes": lanes, "streaming": 1}
-        return Work(n, [shares * units if batch else 0, joined * lanes], pieces * (c.dv + 2) + shares * NOTE.value)
+        programs = [shares * units if batch else 0, joined * lanes]
+        return Work(n, programs, piece_floats(pieces, c.dv) + shares * NOTE.value)
 
     join = join_kernel(join_shares, c, warps=1)
     return [Kernel(attend_shares, c, c.warps, may_stream=True), join], work
@@ -186,7 +187,7 @@ def _tiles(gpu: Gpu, c: _Constants, invariant: bool) -> Schedule:
         n |= {"splits": splits, "most_pieces": most_pieces, "workers": workers, "pieces": pieces}
         n |= {"tiles": tiles, "lanes": lanes, "most_items": items, "streaming": 1}
         programs = [min(items, 1)] * c.may_list + [(tiles * workers + items) * c.kv_heads, joiners]
-        return Work(n, programs[: len(kernels)], pieces * (c.dv + 2) + notes)
+        return Work(n, programs[: len(kernels)], piece_floats(pieces, c.dv) + notes)
 
     return kernels, work
 
@@ -199,6 +200,6 @@ def _lists(gpu: Gpu, c: _Constants) -> Schedule:
         lanes, pieces = join_lanes(rows, c.dv, gpu), rows * most_pieces * split
         n |= {"tiles": tiles, "most_pieces": most_pieces, "pieces": pieces, "lanes": lanes}
         programs = [tiles * most_pieces, min(rows, 16 * gpu.sms) * lanes * split]
-        return Work(n, programs, (pieces * (c.dv + 2) + rows) * split)
+        return Work(n, programs, (piece_floats(pieces, c.dv) + rows) * split)
 
     return [Kernel(attend_lists, c, c.warps), join_kernel(join_tiles, c, warps=1)], work

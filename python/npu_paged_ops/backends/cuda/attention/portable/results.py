@@ -39,7 +39,7 @@ def join_row(
     t: Pointers, s: Strides, n: Numbers, row: tl.tuple, count: tl.tensor, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
     C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The JOIN of a program of one warp."""
+    """The JOIN_WITH of a program of one warp."""
     token, head, first, lanes = row
     options = head_options(t, s, n, head, True, C)
     for column in range(tl.program_id(0) % lanes, (C.dv + WIDTH - 1) // WIDTH, lanes):

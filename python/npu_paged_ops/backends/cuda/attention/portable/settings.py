@@ -20,7 +20,7 @@ class Shape(NamedTuple):
     token_bytes: int  # of one token's K and V in one head, padded
     one_query: bool
     window: int | None
-    streamed: bool  # the caches go to shared memory as they are: aligned, and not float8
+    copied: bool  # the caches go to shared memory as they are: aligned, and not float8
     even_parts: bool  # K and V are cut into parts of one width
     tree: bool  # there is a tree mask
     gathered: bool  # MLA's latent is listed token by token, or is float8
@@ -63,7 +63,7 @@ def _most_rows(shape: Shape) -> int:
         return 32 if max(shape.key_width, shape.value_width) <= 128 else 16
     if shape.gathered:  # beside wgmma's tiles, its addresses and scales would spill
         return 32
-    if not shape.streamed and not shape.even_parts:
+    if not shape.copied and not shape.even_parts:
         # From 64 rows Hopper uses wgmma. Operands that pass through registers then share one buffer, and where their
         # widths differ, the ptxas of Triton 3.6 leaves the second one's descriptor uninitialised.
         return 32
@@ -100,7 +100,7 @@ def _for_prefill(shape: Shape, gpu: Gpu, batch_invariant: bool) -> Settings:
         return Settings(rows, 64, 3, 8 if gpu.shared_bytes > 192 << 10 else warps, per_sm=1, by_shares=False)
     # Invariance needs one loop: two could be compiled to round differently, and which a key meets depends on its rows.
     settings = Settings(rows, 64, 3, warps, per_sm=1, by_shares=False, peeled=not batch_invariant)
-    if gpu.capability == 90 and shape.streamed and max(shape.key_width, shape.value_width) <= 128 and not shape.tree:
+    if gpu.capability == 90 and shape.copied and max(shape.key_width, shape.value_width) <= 128 and not shape.tree:
         # No operand but the weights passes through registers, so two programs fit an SM, with a few spills. One's
         # products then run during the other's softmax. A tree mask's bits would make the spills many.
         if batch_invariant:  # it never splits, so a program may be alone on its SM, where it needs the third stage
