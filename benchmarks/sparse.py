@@ -54,7 +54,6 @@ ROWS = {
     "i4": Work(1, 8192, 131072, 64, 132, 2048),
 }
 ROWS |= {f"{name}b": ROWS[name]._replace(token_bytes=1152) for name in ("k1", "k2", "k3", "k4")}
-ROWS |= {f"{name}x10": ROWS[name]._replace(batch=10 * ROWS[name].batch) for name in ("q2", "k1", "i1")}
 
 
 class _Batch(Problem):
@@ -307,18 +306,22 @@ def _peers(work: Work) -> dict[str, Callable[[Any], Call]]:
     return {"FlashMLA": flash_mla_sparse_prefill, **fa3}
 
 
+def build(name: str, work: Work) -> Problem:
+    torch.manual_seed(0)
+    return (Indexer if work.token_bytes == 132 else Latent)(name, work, "cuda")
+
+
 def _time_row(name: str, work: Work) -> dict[str, Any]:
     """Our own failure ends the run. A peer that is missing, refuses the row or is wrong is noted."""
-    torch.manual_seed(0)
-    p = (Indexer if work.token_bytes == 132 else Latent)(name, work, "cuda")
+    p = build(name, work)
     copies = p.copies()
     p.check(p.ours)
     record: dict[str, Any] = {"row": name, **work._asdict(), "absent": {}}
     record["scratch_bytes"] = peak_bytes("cuda", lambda: p.ours(copies[0]))
     record["us"] = {"ours": round(timing.device_time(p.ours, copies), 2)}
-    for peer, build in _peers(work).items():
+    for peer, make_call in _peers(work).items():
         try:
-            call = build(p)
+            call = make_call(p)
             p.tolerance = _ROUNDED_TOLERANCE if work.token_bytes == 576 else 0.01
             p.check(call)
             for x in copies:
