@@ -96,6 +96,11 @@ def test_pages_too_small_for_a_box(backend, page, settings):
     check_ragged_and_split(backend, page=page, **settings)
 
 
+@pytest.mark.parametrize(("d", "dtype", "window"), [(128, BF16, None), (128, F16, 300), (112, BF16, None)])
+def test_float8_with_queries_in_registers(backend, d, dtype, window):
+    check_ragged_and_split(backend, d=d, dtype=dtype, cache_dtype=F8, window=window)
+
+
 def test_float8_heads_with_a_tail(backend):
     settings = {"d": 80, "dv": 88, "dtype": BF16, "cache_dtype": F8}
     check_ragged_and_split(backend, **settings)

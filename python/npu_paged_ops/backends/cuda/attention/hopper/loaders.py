@@ -236,7 +236,7 @@ def _widen_tile(
     RUN: gl.constexpr = 64 if COLUMNS <= 2 else 32  # rows; a thread holds up to 64 bytes of them
     layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1])
     source, target = wait_full(narrow, item), wait_empty(wide, item)
-    for i in range(rolled(C.keys // RUN)):
+    for i in range(C.keys // RUN):
         columns: gl.tuple = ()
         for j in gl.static_range(COLUMNS):
             columns += (column_runs(narrow, source, j // 2, RUN, i).slice(j % 2 * 64, 64, dim=1).load(layout),)

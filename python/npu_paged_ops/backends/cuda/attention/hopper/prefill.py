@@ -21,7 +21,7 @@ from ..problem import Numbers
 from . import operand, softmax
 from .addresses import first_value_channel, regrouped
 from .loaders import stream_boxes, stream_rows, widen
-from .queries import recast_queries, stream_queries
+from .queries import hold_queries, recast_queries, stream_queries
 from .results import finish_rows, join_legs, write_output, write_piece
 from .rings import (
     PLAIN,
@@ -77,15 +77,16 @@ def _without_padding(panel: gl.shared_memory_descriptor, C: gl.constexpr) -> gl.
 
 
 @gluon.jit
-def _start_scores(rings: _Rings, q_slot: gl.tensor, k_slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def _start_scores(rings: _Rings, queries: gl.tuple, k_slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """`queries` has the consumer's slot of their ring, or the panels that it holds."""
     scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
     for b in gl.static_range(panels(rings.k)):
-        q, k = panel_of(rings.q, q_slot, b), panel_of(rings.k, k_slot, b)
+        q, k = queries[b] if C.holds_queries else panel_of(rings.q, queries[0], b), panel_of(rings.k, k_slot, b)
         if b == panels(rings.k) - 1 and not C.key_tail:
             q, k = _without_padding(q, C), _without_padding(k, C)
         scores = hopper.warpgroup_mma(q, k.permute([1, 0]), scores, use_acc=b > 0, is_async=True)
     if C.key_tail:
-        q, k = _without_padding(panel_of(rings.q, q_slot, 1), C), rings.k_tails.index(k_slot)
+        q, k = _without_padding(panel_of(rings.q, queries[0], 1), C), rings.k_tails.index(k_slot)
         scores = hopper.warpgroup_mma(q, k.permute([1, 0]), scores, is_async=True)
     return scores
 
@@ -107,19 +108,19 @@ def _await_values(pending: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _multiply(
-    rings: _Rings, q_slot: gl.tensor, p: gl.tensor, acc: gl.tuple, keep_acc: gl.tensor, item: gl.tensor,
+    rings: _Rings, queries: gl.tuple, p: gl.tensor, acc: gl.tuple, keep_acc: gl.tensor, item: gl.tensor,
     has_k: gl.tensor, has_v: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
-    # Not visibly constant: hoisted from the loops, the 16 descriptors of a wide head's queries would spill.
-    q_slot += item >> 31 if C.d > 192 else 0
+    if C.d > 192:  # not visibly constant: hoisted from the loops, the 16 descriptors of its queries would spill
+        queries = (queries[0] + (item >> 31),)
     p = operand.as_operand(p, rings.q.data.dtype, acc[0])
     k_slot = wait_full(rings.k, item, has_k)
     if C.box == 1 and not C.float8_stages:  # wgmma sees what cp.async wrote only after a fence
         wait_full(rings.v, item - 1, has_v)
         hopper.fence_async_shared()
     _await_turn(CONSUMER)
-    scores = _start_scores(rings, q_slot, k_slot, C)
+    scores = _start_scores(rings, queries, k_slot, C)
     v_slot = wait_full(rings.v, item - 1, has_v)
     pending = _start_values(rings, p, v_slot, acc, keep_acc)
     _pass_turn(CONSUMER, C)
@@ -146,14 +147,14 @@ def _weigh(
 
 @gluon.jit
 def _steps(
-    t: Pointers, s: Strides, n: Numbers, f: Factors, rings: _Rings, tile: Tile, q_slot: gl.tensor, state: gl.tuple,
+    t: Pointers, s: Strides, n: Numbers, f: Factors, rings: _Rings, tile: Tile, queries: gl.tuple, state: gl.tuple,
     item: gl.tensor, start: gl.tensor, stop: gl.tensor, MASKED: gl.constexpr, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     p, acc, sums = state
     if not MASKED:
         p = operand.before_loop(p, item)
     for step in range(start, stop):
-        scores, pending, v_slot = _multiply(rings, q_slot, p, acc, step > 1, item + step, True, True, CONSUMER, C)
+        scores, pending, v_slot = _multiply(rings, queries, p, acc, step > 1, item + step, True, True, CONSUMER, C)
         scores = adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, tile.last_kv_tile - step, MASKED, C)
         scores, sums, decay, moved = softmax.follow(scores, sums, f.score, C)
         p, acc, sums = _weigh(f, rings, scores, sums, pending, v_slot, item, C)
@@ -164,7 +165,7 @@ def _steps(
 
 @gluon.jit
 def _optimistic_steps(
-    t: Pointers, s: Strides, n: Numbers, f: Factors, rings: _Rings, tile: Tile, q_slot: gl.tensor, state: gl.tuple,
+    t: Pointers, s: Strides, n: Numbers, f: Factors, rings: _Rings, tile: Tile, queries: gl.tuple, state: gl.tuple,
     careful: gl.tensor, item: gl.tensor, start: gl.tensor, stop: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """`_steps` without a mask, which look for a new maximum only once the warp is `careful`.
@@ -179,7 +180,7 @@ def _optimistic_steps(
         scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
         total_before, decay, goes_on, rescale = sums.total, sums.offset, gl.to_tensor(True), careful
         while goes_on:  # a loop of its own, so that the rare work costs it no branch
-            scores, pending, v_slot = _multiply(rings, q_slot, p, acc, step > 1, item + step, True, True, CONSUMER, C)
+            scores, pending, v_slot = _multiply(rings, queries, p, acc, step > 1, item + step, True, True, CONSUMER, C)
             scores = adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, tile.last_kv_tile - step, False, C)
             moved = gl.to_tensor(False)
             if careful:
@@ -259,13 +260,17 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
     while steps_before > 0:
         tile = hold_tile(rings.tiles, index)
         has_k, has_v = tile.steps > 0, index > 0
-        q_slot = wait_full(rings.q, index * C.consumers + CONSUMER, has_k)
-        down = recast_queries(rings.q, q_slot, C) if C.recast else None
-        f = factors(t, s, n, tile, CONSUMER * ROWS, down, C)
-        hopper.fence_async_shared()
+        slot = wait_full(rings.q, index * C.consumers + CONSUMER, has_k)
+        if C.holds_queries:
+            queries, down = hold_queries(rings.q, slot, C)
+            release(rings.q, slot, True)
+        else:
+            queries, down = (slot,), recast_queries(rings.q, slot, C) if C.recast else slot
+            hopper.fence_async_shared()
+        f = factors(t, s, n, tile, CONSUMER * ROWS, down if C.recast else None, C)
 
         # This tile's first scores go with the previous tile's last P V.
-        scores, pending, v_slot = _multiply(rings, q_slot, p, acc, steps_before > 1, item, has_k, has_v, CONSUMER, C)
+        scores, pending, v_slot = _multiply(rings, queries, p, acc, steps_before > 1, item, has_k, has_v, CONSUMER, C)
         scores = adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, tile.last_kv_tile, True, C)
         scores, sums = softmax.first_sums(scores, f.score, C)
         weights, sums = softmax.weigh(scores, sums, 0, EARLY_KEYS, f.score, C)
@@ -291,17 +296,17 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
                 _stand_by(rings, item + 1, item + tile.steps, CONSUMER, C)
                 start, stop, last = gl.to_tensor(1), gl.to_tensor(1), gl.to_tensor(1)
         state = operand.within_tile(p, rings.q.data.dtype, acc[0]), acc, sums
-        state = _steps(t, s, n, f, rings, tile, q_slot, state, item, 1, start, True, CONSUMER, C)
+        state = _steps(t, s, n, f, rings, tile, queries, state, item, 1, start, True, CONSUMER, C)
         if C.optimistic:
             state, careful = _optimistic_steps(
-                t, s, n, f, rings, tile, q_slot, state, careful, item, start, stop, CONSUMER, C
+                t, s, n, f, rings, tile, queries, state, careful, item, start, stop, CONSUMER, C
             )
         else:
-            state = _steps(t, s, n, f, rings, tile, q_slot, state, item, start, stop, False, CONSUMER, C)
+            state = _steps(t, s, n, f, rings, tile, queries, state, item, start, stop, False, CONSUMER, C)
         if C.windowed:
-            state = _steps(t, s, n, f, rings, tile, q_slot, state, item, stop, last, True, CONSUMER, C)
+            state = _steps(t, s, n, f, rings, tile, queries, state, item, stop, last, True, CONSUMER, C)
         p, acc, peak, total = operand.between_tiles(state[0]), state[1], state[2].peak, state[2].total
-        release(rings.q, q_slot, True)
+        release(rings.q, slot, not C.holds_queries)
         signal(rings.tiles.ring.empty, slot_of(rings.tiles.ring.empty, index - 1), has_v)  # the warps just met
         index, item, steps_before, factor = index + 1, item + tile.steps, tile.steps, f.score
 
@@ -354,6 +359,7 @@ def prefill(
 
     # The first role gets the registers that the others leave: as many as the other consumers.
     if FLOAT8:
+        CROWDED: gl.constexpr = C.value_width > 128 or C.holds_queries
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),
             (_attend, (t, s, n, rings, 1, C)),
@@ -362,8 +368,7 @@ def prefill(
             (_load, (t, s, n, tiles, values, loaded_v, v_own, v_tails, True, C)),
             (stream_queries, (t, s, tiles, q, C)),
             (schedule, (t, s, n, tiles, C)),
-        ], [4, 4, 1, 1, 1, 1], [224, 40, 24, 24, 24, 24] if C.value_width > 128 else [216, 48, 32, 32, 32, 32],
-        )  # fmt: skip
+        ], [4, 4, 1, 1, 1, 1], [224, 40, 24, 24, 24, 24] if CROWDED else [216, 48, 32, 32, 32, 32])  # fmt: skip
     elif C.consumers == 2:
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),

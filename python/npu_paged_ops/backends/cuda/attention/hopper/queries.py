@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from ...common import Pointers, Strides, float16_range
 from ...runtime.gluon import barrier, gather_load
 from .addresses import column_start, is_new, row_pointers
-from .rings import Ring, column_runs, publish, row_width, wait_empty
+from .rings import Ring, column_runs, panel_of, panels, publish, row_width, wait_empty
 from .softmax import mma_layout, per_row
 from .tiles import ROWS, Tile, Tiles, take_tile
 from .warps import rolled
@@ -69,6 +69,40 @@ def recast_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _recast_operand(q: gl.tensor, up: gl.tensor) -> gl.tensor:
+    """PTX: one by one, the values would take more registers than there are."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .b32 a, b; mul.rn.bf16x2 b, $1, $2; shl.b32 a, b, 16; and.b32 b, b, 0xffff0000;"
+        "cvt.rn.f16x2.f32 $0, b, a; }",
+        "=r,r,r", [q, per_row(up.to(gl.bfloat16), q)], gl.float16, True, 2,
+    )  # fmt: skip
+
+
+@gluon.jit
+def hold_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """A consumer's panels as wgmma operands in registers, and the factor that undoes any recast.
+
+    Widening float8 leaves shared memory little bandwidth to spare, and no room for the next tile's queries.
+    """
+    by_row: gl.constexpr = gl.SliceLayout(1, mma_layout(C.keys))
+    held: gl.tuple = ()
+    for b in gl.static_range(panels(ring)):
+        held += (panel_of(ring, slot, b).load(gl.DotOperandLayout(0, mma_layout(C.keys), 2)),)
+    down = gl.zeros([ROWS], gl.float32, by_row)
+    if C.recast:
+        largest = down
+        for b in gl.static_range(len(held)):
+            sizes = gl.max(gl.abs(held[b].to(gl.bfloat16, bitcast=True).to(gl.float32)), 1)
+            largest = gl.maximum(largest, gl.convert_layout(sizes, by_row, assert_trivial=True))
+        up, down = float16_range(largest)
+        recast: gl.tuple = ()
+        for b in gl.static_range(len(held)):
+            recast += (_recast_operand(held[b], up),)
+        held = recast
+    return held, down
+
+
+@gluon.jit
 def _tile_pointers(
     x: gl.tensor, strides: gl.tuple, tile: Tile, WIDTH: gl.constexpr, layout: gl.constexpr, C: gl.constexpr
 ) -> gl.tuple:
@@ -112,11 +146,7 @@ def load_mla_queries(
         largest = gl.max(gl.abs(left).to(gl.float32), 1)
         barrier()
         up, down = _recast(columns, gl.convert_layout(largest, gl.SliceLayout(1, mma_layout(64)), True), C)
-        left = gl.inline_asm_elementwise(  # PTX: one by one, they would take more registers than there are
-            "{ .reg .b32 a, b; mul.rn.bf16x2 b, $1, $2; shl.b32 a, b, 16; and.b32 b, b, 0xffff0000;"
-            "cvt.rn.f16x2.f32 $0, b, a; }",
-            "=r,r,r", [left, per_row(up.to(gl.bfloat16), left)], gl.float16, True, 2,
-        )  # fmt: skip
+        left = _recast_operand(left, up)
     if t.k_scale is not None:
         # PTX: under the branch, Triton 3.8 would give each value a register of its own, and spill.
         signs = gl.where(tile.factor_bits < 0, -0x8000, 0).to(gl.int16)

@@ -7,6 +7,7 @@ import torch
 
 from npu_paged_ops.ops.attention import AttentionProblem
 
+from ...runtime.gluon import PTXAS_13
 from ...runtime.plan import is_aligned
 from ...settings import cdiv, power_of_2_above
 from ..problem import Constants
@@ -30,6 +31,7 @@ class HopperConstants(_Shape, Constants):
     bfloat16: bool  # the dtype of the weights, and of V in its ring; or else float16
     recast: bool  # bfloat16 queries become float16: see `queries`
     widened: bool  # see `widen_half`
+    holds_queries: bool  # see `hold_queries`
     overlapping: bool  # see `column_start`
     invariant: bool
     optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
@@ -91,6 +93,7 @@ def choose(call: AttentionProblem, c: Constants) -> HopperConstants:
         )
     # With three consumers a second look at the scores would spill; with a wider V it saves nothing.
     optimistic = bfloat16 and value_width <= 128 and shape.consumers == 2 and not call.batch_invariant
+    spares_registers = call.bias is call.tree_mask is call.key_ranges is None and not PTXAS_13.value
     key_tail, value_tail = (_tail(size) if box > 1 or float8 else 0 for size in (c.d, c.dv))
     passes, value_width = cdiv(c.dv, value_width), value_width // 2 if value_tail else value_width
     return HopperConstants(
@@ -100,6 +103,7 @@ def choose(call: AttentionProblem, c: Constants) -> HopperConstants:
         bfloat16=bfloat16,
         recast=call.query.dtype == torch.bfloat16 and not bfloat16,
         widened=float8 and is_mla,
+        holds_queries=float8 and 96 < c.d <= 128 and c.dv <= 128 and spares_registers,
         overlapping=box > 1 and not float8,
         invariant=call.batch_invariant,
         optimistic=optimistic,
