@@ -1,4 +1,4 @@
-"""The docs' code runs, their links lead somewhere, and their signatures and figures are the real ones."""
+"""The docs' code runs, their links lead somewhere, and their signatures, features and figures are the real ones."""
 
 import ast
 import datetime
@@ -14,11 +14,13 @@ import torch.distributed as dist
 
 import npu_paged_ops
 from benchmarks import report
+from docs import features
 from npu_paged_ops.testing import SupportedDevices
 from tests.test_distributed import LOOPBACK, RANKS
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"]
+PAGES += sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
 ON_AN_NPU, ON_RANKS = "docs/ascend.md", "docs/distributed.md"
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
@@ -99,8 +101,27 @@ def test_relative_links_resolve(page):
     assert [link for link in links if not resolves(link)] == []
 
 
-def test_the_readme_links_to_every_page():
-    assert [page for page in PAGES[1:] if f"]({page})" not in read("README.md")] == []
+def test_every_page_is_listed_for_users_or_for_contributors():
+    lists = read("README.md") + read("CONTRIBUTING.md")
+    assert [page for page in PAGES[1:] if f"]({page})" not in lists] == []
+
+
+def test_the_changelog_has_this_version():
+    assert f"\n## {npu_paged_ops.__version__}\n" in read("CHANGELOG.md")
+
+
+@pytest.mark.compiler  # for the runs that have Triton
+def test_the_features_are_those_that_the_backends_declare():
+    pytest.importorskip("triton", minversion="3.6")
+    assert read("README.md") == features.render(), "README.md is out of date: run docs/features.py"
+
+
+def test_a_new_option_shows_in_the_table_of_features_and_a_new_operator_needs_a_row():
+    served = dict.fromkeys(features.COLUMNS, features.declared("CPU"))
+    table = features.table(served | {"CPU": served["CPU"] | {("mla_decode", "made_up")}})
+    assert "| `mla_decode` | tested | tested on an H200; lacks `made_up` | simulated only; lacks `made_up` |" in table
+    with pytest.raises(ValueError, match="made_up"):
+        features.table(served | {"CPU": served["CPU"] | {("made_up", "")}})
 
 
 def test_the_api_page_has_the_functions_signatures():
