@@ -51,8 +51,11 @@ def test_the_wheel_has_the_whole_package_and_nothing_else(folder):
         shipped = {name for name in wheel.namelist() if not name.startswith(f"{NAME}.dist-info/")}
         metadata = email.message_from_bytes(wheel.read(f"{NAME}.dist-info/METADATA"))
         licence = wheel.read(f"{NAME}.dist-info/licenses/LICENSE").decode()
+        entry_points = wheel.read(f"{NAME}.dist-info/entry_points.txt").decode()
     assert shipped == {f"npu_paged_ops/{name}" for name in files(folder / "checkout/python/npu_paged_ops")}
     assert "npu_paged_ops/py.typed" in shipped
     assert metadata["License-Expression"] == "Apache-2.0" and "Version 2.0, January 2004" in licence
     required = [line.partition(">")[0] for line in metadata.get_all("Requires-Dist") if "extra ==" not in line]
     assert sorted(required) == ["numpy", "torch"]
+    assert sorted(metadata.get_all("Provides-Extra")) == ["cuda", "examples", "test", "transformers", "vllm"]
+    assert "[vllm.general_plugins]\nnpu_paged_ops = npu_paged_ops.integrations.vllm:register\n" in entry_points

@@ -17,7 +17,7 @@ from npu_paged_ops.ops.varlen import varlen_attention
 
 backends.serve_operators()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "lightning_indexer",
