@@ -213,6 +213,34 @@ class Batch:
             case["sinks"] = scattered(self.pick, 3 * torch.randn(m.heads))
         return case | {"indices": self._index("indices", indices)}
 
+    def lightning_indexer(self):
+        """Whole numbers make every logit exact, and many of them equal."""
+        m, whole = self.m, self.pick([False, True])
+        case = self._attention(attention_case, kv_heads=1, d=m.d, dv=m.dv)
+        del case["value_cache"]
+        query, keys = case["query"].float(), case["key_cache"].float()
+        if whole or m.whole_products:
+            query, keys = query.round(), keys.round()
+
+        def factors(rows):
+            """Of either sign, and NaN beside the rows that are."""
+            x = 2 * torch.randn(rows.shape[:-1])
+            return (x.round() if whole else x).masked_fill(rows[..., 0].isnan(), math.nan)
+
+        case["query"] = self._rows("query", query.to(m.dtype))
+        case["weights"] = scattered(self.pick, factors(query).to(m.weights_dtype))
+        case["key_cache"] = placed(keys.to(m.dtype), m.cache_layouts[0])
+        case["block_table"] = self._table("block_table", case["block_table"], len(keys))
+        if "scale_cache" in m.extras:
+            case["scale_cache"] = placed(factors(keys)[..., None], m.cache_layouts[1])
+        # Logits matter only to a query that sees more than top_k keys, so most lists are short.
+        longest = max(case["context_lens"].tolist(), default=0)
+        most = min(self.pick([longest // 2, longest // 8, longest + 40]), self.limits.elements // max(len(query), 1))
+        case["top_k"] = max(self._count(most, [*_TILE_EDGES, 2048, longest]), self.pick([1, 1, 2, 5, 0]))
+        if self._gives("out"):
+            case["out"] = scattered(self.pick, torch.full((len(query), case["top_k"]), -7, dtype=torch.int32))
+        return case
+
     def _token_bits(self, *shape):
         sizes = zip((self.m.d, self.m.dv), self.m.cache_dtypes, strict=True)
         return [random_bits(*shape, size, dtype=dtype) for size, dtype in sizes]

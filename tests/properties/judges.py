@@ -14,17 +14,35 @@ from tests.properties.faults import capacity
 from tests.properties.layouts import is_poison
 
 
+def _spared_queries(before, tokens, damage):
+    offsets = before["cu_seqlens_q"].tolist() if "cu_seqlens_q" in before else range(tokens + 1)
+    spared = torch.ones(tokens, dtype=torch.bool)
+    for b, (start, stop) in enumerate(itertools.pairwise([*offsets, tokens])):  # the padding comes last
+        spared[start:stop] = b not in damage.victims
+    return spared
+
+
 def _attention(before, case, result, damage):
     expected = expected_of({name: x for name, x in before.items() if name not in ("out", "return_lse")})
     results = result if "return_lse" in case else (result,)
     assert results[0] is case.get("out", results[0])
-    tokens = len(expected.out)
-    offsets = before["cu_seqlens_q"].tolist() if "cu_seqlens_q" in case else range(tokens + 1)
-    right = torch.ones(tokens, dtype=torch.bool)
-    for b, (start, stop) in enumerate(itertools.pairwise([*offsets, tokens])):  # the padding comes last
-        right[start:stop] = b not in damage.victims
+    right = _spared_queries(before, len(expected.out), damage)
     judged = tuple(x[right] for x in results)
     oracle.assert_attention(judged if len(judged) == 2 else judged[0], oracle.Attention(*[x[right] for x in expected]))
+
+
+def _indexer(before, case, result, damage):
+    """Either of two logits within float32's error may win. Whole numbers have no error, and then ties are judged."""
+    inputs, top_k = {name: x for name, x in before.items() if name not in ("out", "top_k")}, case["top_k"]
+    assert result is case.get("out", result) and result.shape == (len(case["query"]), top_k)
+    assert ((result >= -1) & (result < capacity(case))).all()
+    right = _spared_queries(before, len(result), damage)
+    logits = list(itertools.compress(oracle.indexer_logits(**inputs), right.tolist()))
+    oracle.assert_picked(result[right], logits)
+    if not any(x.float().nan_to_num().frac().any() for x in inputs.values() if x.is_floating_point()):
+        for row, (values, _) in zip(result[right].tolist(), logits, strict=True):
+            best = values.argsort(descending=True, stable=True)[:top_k].tolist()
+            assert set(row[: len(best)]) == set(best), "the lower position wins a tie"
 
 
 def _load(before, case, result, damage):
@@ -112,6 +130,7 @@ JUDGES = {
     "varlen_attention": (_attention, ["out"]),
     "mla_decode": (_attention, ["out"]),
     "sparse_mla": (_attention, ["out"]),
+    "lightning_indexer": (_indexer, ["out"]),
     "merge_attention": (_merge, []),
     "rope": (_rope, ["out"]),
     "rope_and_store": (_rope_and_store, ["query", "key_cache", "value_cache"]),

@@ -61,6 +61,10 @@ def _scales(r, chance):
     return _some(r, chance, **{name: r.choice(["number", "one", "each"]) for name in ("k_scale", "v_scale")})
 
 
+def _head_sizes(backend, dtype):
+    return [size for size in HEAD_SIZES if size <= 136 or not (dtype == F32 and compiles(backend))]  # slow to build
+
+
 def _attention(r, backend, ragged, usual):
     m = _common(r, backend, usual)
     m.ragged, m.kv_heads = ragged, r.choice([1, 2] if backend.slow else [1, 1, 2, 3, 8])
@@ -76,7 +80,7 @@ def _attention(r, backend, ragged, usual):
         if "k_scale" in m.extras:
             m.extras["k_scale"] = "number"
         return m
-    sizes = [size for size in HEAD_SIZES if size <= 136 or not (m.dtype == F32 and compiles(backend))]  # slow to build
+    sizes = _head_sizes(backend, m.dtype)
     m.d = r.choice(sizes)
     m.dv, m.cache_dtypes = r.choice([m.d, r.choice(sizes)]), _cache_dtypes(r, backend, m.dtype)
     m.options |= _some(r, 0.25, batch_invariant=True) | _some(r, 0.05, softcap=1e6)
@@ -122,6 +126,20 @@ def sparse_mla(r, backend):
     m.options.pop("batch_invariant", None)
     m.index_dtypes["indices"] = r.choice([torch.int32, torch.int64, torch.uint32])
     m.extras = _some(r, 0.4, sinks=True)
+    return m
+
+
+def lightning_indexer(r, backend):
+    usual = r.random() < 0.5
+    m = _common(r, backend, usual)
+    m.dtype = _dtype(r, backend, [m.dtype, F8])
+    m.ragged, m.kv_heads, m.dv = r.random() < 0.6, 1, 1  # there are no values
+    m.heads = r.choice([5, 16, 20] if backend.slow else [32, 64] if usual else [1, 3, 16, 20, 64, 130, 300])
+    m.d = 128 if usual else r.choice(_head_sizes(backend, m.dtype))
+    m.weights_dtype = r.choice([F32, F32, m.dtype])
+    m.extras = _some(r, 0.8 * (m.dtype == F8), scale_cache=True)
+    # Hopper's tensor cores add float8 products in fewer bits than float32 has. Sums of small integers lose nothing.
+    m.whole_products = m.dtype == F8 and backend.name == "cuda"
     return m
 
 

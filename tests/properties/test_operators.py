@@ -1,7 +1,7 @@
 """Every operator on drawn calls: valid ones, and ones with wild indices.
 
-NPU_PAGED_OPS_EXAMPLES=2000 runs that many valid calls on each backend, and about half as many wild ones, without
-shrinking. On a GPU the calls of a test item share one model, and so its compiled kernels.
+NPU_PAGED_OPS_EXAMPLES=2000 runs at least that many valid calls of each operator on each backend, and about half as many
+wild ones, without shrinking. On a GPU the calls of a test item share one model, and so its compiled kernels.
 """
 
 import hashlib
@@ -24,9 +24,10 @@ from tests.properties.layouts import Watch
 ASKED = int(os.environ.get("NPU_PAGED_OPS_EXAMPLES", 0))
 SHARES = {
     "paged_prefill": 6, "paged_cache_load": 2, "paged_decode": 4, "paged_cache_store": 2, "mla_decode": 2, "rope": 1,
-    "rope_and_store": 2, "merge_attention": 1, "sparse_mla": 2, "varlen_attention": 2,
+    "rope_and_store": 2, "merge_attention": 1, "sparse_mla": 2, "varlen_attention": 2, "lightning_indexer": 4,
 }  # fmt: skip
-CALLS = {"valid": 10, "wild": 5}  # in an item; past ten, Hypothesis would spend them on variations of those before
+CALLS = {"valid": 10, "wild": 5}  # from a seed; past ten, Hypothesis would spend them on variations of those before
+# A model costs a GPU far more than a call, so there is one for about ten of the calls asked for, among all operators.
 ROUNDS = max(-(-ASKED // (CALLS["valid"] * sum(SHARES.values()))), 1)
 
 # A model's two items are neighbours, so that one worker is likely to get both. The interpreter takes a second a call,
@@ -74,7 +75,6 @@ def test_drawn_calls(backend, operator, number, kind, request):
     passed, wild = set(), kind == "wild"
     shrinks = not ASKED and not models.compiles(backend)
 
-    @hypothesis.seed(f"{operator} {number} {kind}")
     @hypothesis.settings(
         max_examples=1 if backend.slow and not ASKED else CALLS[kind],
         phases=[hypothesis.Phase.generate] + [hypothesis.Phase.shrink] * shrinks,
@@ -104,7 +104,10 @@ def test_drawn_calls(backend, operator, number, kind, request):
         check(backend, operator, case, before, damage)
         passed.add(digest)
 
+    wanted = ASKED / (ROUNDS * SHARES[operator]) * CALLS[kind] / CALLS["valid"]
     try:
-        run()
+        hypothesis.seed(f"{operator} {number} {kind}")(run)()
+        while len(passed) < wanted:  # a run adds a call, or raises
+            hypothesis.seed(f"{operator} {number} {kind} {len(passed)}")(run)()
     finally:
         request.node.user_properties.append(("passed_calls", [backend.name, kind, operator, sorted(passed)]))
