@@ -85,7 +85,8 @@ def paged_attention(call: AttentionProblem, read: Callable[..., tuple[Tensor, Te
     lengths = (call.context_lens if call.cu_seqlens_k is None else call.cu_seqlens_k.long().diff()).tolist()
     offsets = query_offsets(call.cu_seqlens_q, tokens)
     dtype = working_dtype(call.query.device)
-    write_empty(call, slice(offsets[-1], tokens))
+    if offsets[-1] < tokens:
+        write_empty(call, slice(offsets[-1], tokens))
 
     with torch.autocast(call.query.device.type, enabled=False):
         for seq, (first_row, stop_row) in enumerate(itertools.pairwise(offsets)):
@@ -184,6 +185,8 @@ def _attend_chunk(call: AttentionProblem, chunk: _Chunk, band: slice, k: Tensor,
 
 def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
     """Of [batch, rows, keys] and [batch, keys, Dv]."""
+    if values.shape[1] <= _MOST_TERMS:
+        return weights @ values
     parts = zip(weights.split(_MOST_TERMS, -1), values.split(_MOST_TERMS, 1), strict=True)
     return functools.reduce(Tensor.add_, (w @ x for w, x in parts))
 

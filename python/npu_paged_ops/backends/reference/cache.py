@@ -34,13 +34,14 @@ def _bits_if_unsigned(table: Tensor) -> Tensor:
 def paged_cache_store(call: StoreCall) -> None:
     slots = call.slot_mapping.long()
     kept = (slots >= 0).nonzero()[:, 0]
-    keys = call.key.index_select(0, kept)
+    slots, page = slots[kept], call.key_cache.shape[1]
+    keys, places = call.key.index_select(0, kept), (slots // page, slots % page)
     if call.scale_cache is not None:
         keys, scales = _scaled_by_group(keys, call.scale_cache.shape[3])
-        _write(scales, call.scale_cache, slots[kept], None, None)
-    _write(keys, call.key_cache, slots[kept], call.k_scale, call.k_scale_number)
+        _write(scales, call.scale_cache, places, None, None)
+    _write(keys, call.key_cache, places, call.k_scale, call.k_scale_number)
     if call.value is not None and call.value_cache is not None:
-        _write(call.value.index_select(0, kept), call.value_cache, slots[kept], call.v_scale, call.v_scale_number)
+        _write(call.value.index_select(0, kept), call.value_cache, places, call.v_scale, call.v_scale_number)
 
 
 def _scaled_by_group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -51,7 +52,9 @@ def _scaled_by_group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return (groups / scales[..., None]).flatten(2), scales
 
 
-def _write(rows: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None, number: float | None) -> None:
+def _write(
+    rows: Tensor, cache: Tensor, places: tuple[Tensor, Tensor], scale: Tensor | None, number: float | None
+) -> None:
     if number is not None:
         scale = torch.tensor(number, dtype=torch.float32, device=rows.device)
     if scale is not None:
@@ -59,5 +62,4 @@ def _write(rows: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None, num
     if cache.dtype == torch.float8_e4m3fn and rows.dtype != cache.dtype:
         largest = torch.finfo(cache.dtype).max
         rows = rows.clamp(-largest, largest)
-    page = cache.shape[1]
-    _bits(cache)[slots // page, slots % page] = _bits(rows.to(cache.dtype))
+    _bits(cache)[places] = _bits(rows.to(cache.dtype))

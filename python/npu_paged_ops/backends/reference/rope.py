@@ -8,14 +8,17 @@ from npu_paged_ops.ops.rope import RopeAndStoreCall, RopeCall
 from .cache import paged_cache_store
 
 
-def _rotated(x: Tensor, call: RopeCall | RopeAndStoreCall) -> Tensor:
-    half, positions = call.cos.shape[1], call.positions.long()
-    tables = call.cos, call.sin
+def _angles(call: RopeCall | RopeAndStoreCall) -> list[Tensor]:
+    """Each token's cosines and sines, as [T, 1, R / 2]."""
+    positions, tables = call.positions.long(), (call.cos, call.sin)
     if call.axes is None:
-        cos, sin = (table[positions, None].float() for table in tables)  # [T, 1, R / 2]
-    else:
-        cos, sin = (table.gather(0, positions[call.axes.long()].T)[:, None].float() for table in tables)
-    if call.style == "neox":
+        return [table[positions, None].float() for table in tables]
+    return [table.gather(0, positions[call.axes.long()].T)[:, None].float() for table in tables]
+
+
+def _rotated(x: Tensor, style: str, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[2]
+    if style == "neox":
         first, second = slice(0, half), slice(half, 2 * half)
     else:
         first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
@@ -27,9 +30,10 @@ def _rotated(x: Tensor, call: RopeCall | RopeAndStoreCall) -> Tensor:
 
 
 def rope(call: RopeCall) -> None:
-    call.out.copy_(_rotated(call.x, call))
+    call.out.copy_(_rotated(call.x, call.style, *_angles(call)))
 
 
 def rope_and_store(call: RopeAndStoreCall) -> None:
-    paged_cache_store(call.store._replace(key=_rotated(call.key, call)))
-    call.query.copy_(_rotated(call.query, call))
+    angles = _angles(call)
+    paged_cache_store(call.store._replace(key=_rotated(call.key, call.style, *angles)))
+    call.query.copy_(_rotated(call.query, call.style, *angles))
