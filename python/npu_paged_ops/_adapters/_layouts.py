@@ -28,14 +28,14 @@ def dense(x: Tensor) -> Tensor:
 def by_head(name: str, x: Tensor, heads_name: str, heads: int) -> Tensor:
     """[T, H, D] from that or from [T, H * D]. A head count of 0 is taken from the tensor."""
     if x.dim() == 2:
-        return _split_heads(name, x, heads_name, heads)
+        return split_heads(name, x, heads_name, heads)
     _checks.rank(name, x, "T, H, D")
     if heads != 0:
         _checks.same_size("head count", name, x.shape[1], heads_name, heads)
     return x
 
 
-def _split_heads(name: str, x: Tensor, heads_name: str, heads: int) -> Tensor:
+def split_heads(name: str, x: Tensor, heads_name: str, heads: int) -> Tensor:
     if heads < 1 or x.shape[-1] % heads != 0:
         raise ValueError(
             f"{heads_name} must be positive and divide the last axis of {name}, {x.shape[-1]}, got {heads}"
@@ -55,6 +55,12 @@ def first_rows(name: str, x: Tensor, count: int, source: str) -> Tensor:
     if x.dim() == 0 or x.shape[0] < count:
         raise ValueError(f"{name} must have at least the {count} rows of {source}, got shape {list(x.shape)}")
     return x if x.shape[0] == count else x[:count]
+
+
+def rows_and_sequences(count: int, bounds: Tensor) -> tuple[Tensor, Tensor]:
+    """Each packed row's number and its sequence, with no sync. Sequence b + 1 starts at row `bounds[b]`."""
+    rows = torch.arange(count, device=bounds.device)
+    return rows, torch.searchsorted(bounds.long().contiguous(), rows, right=True)
 
 
 def refuse_nz(name: str, cache: Tensor, token_shape: tuple[int, ...] = ()) -> None:
@@ -79,7 +85,7 @@ def attention_cache(name: str, cache: Tensor, kv_heads: int, head_size: int | No
     refuse_int8(name, cache)
     refuse_nz(name, cache, () if head_size is None else (kv_heads, head_size))
     if cache.dim() == 3:
-        return _split_heads(name, cache, "num_kv_heads", kv_heads)
+        return split_heads(name, cache, "num_kv_heads", kv_heads)
     _checks.rank(name, cache, "N, P, Hk, D")
     if cache.shape[2] != kv_heads:
         hint = _checks.NO_KV_LAYOUT if cache.shape[1] == kv_heads else ""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_paged_ops._adapters._layouts import dense
+from npu_paged_ops._adapters._layouts import dense, rows_and_sequences
 from npu_paged_ops.flash_attn._options import Sides, alibi_options, by_sequence, even_offsets, packed, score_options
 from npu_paged_ops.ops import _arguments, _checks
 from npu_paged_ops.ops.attention import paged_prefill
@@ -81,7 +81,7 @@ def flash_attn_varlen_func(
 
 def _places(tokens: int, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> tuple[Tensor, Tensor]:
     """Each query's sequence and position, with no sync. Rows of no sequence get any."""
-    rows, stops = torch.arange(tokens, device=cu_seqlens_q.device), cu_seqlens_q[1:].long().contiguous()
+    stops = cu_seqlens_q[1:].long()
     shifts = torch.nn.functional.pad(cu_seqlens_k.long().diff() - stops, (0, 1))  # so that an empty batch has one
-    sequence = torch.searchsorted(stops[:-1], rows, right=True)
+    rows, sequence = rows_and_sequences(tokens, stops[:-1])
     return sequence, rows + shifts[sequence]

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from npu_paged_ops import varlen_attention
-from npu_paged_ops._adapters._layouts import dense
+from npu_paged_ops._adapters._layouts import dense, rows_and_sequences
 
 __all__: list[str] = []
 
@@ -109,8 +109,7 @@ def _within_sequences(ranges: Tensor | None, query: Tensor, cu_seq_lens_q: Tenso
             f"where a layer has a mask, {_NAME} takes cu_seq_lens_q only for a batch of one row, got {len(query)}: "
             "pack all sequences into one row, or leave it out"
         )
-    rows = torch.arange(query.shape[2], device=query.device)
-    sequence = torch.searchsorted(cu_seq_lens_q[1:-1].long(), rows, right=True)
+    _, sequence = rows_and_sequences(query.shape[2], cu_seq_lens_q[1:-1])
     own = cu_seq_lens_k.long().unfold(0, 2, 1)[sequence]
     return own if ranges is None else ranges.clamp(own[:, :1], own[:, 1:])
 

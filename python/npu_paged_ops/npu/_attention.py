@@ -39,6 +39,11 @@ def new_output(
     return query.new_empty(_axes.shape(layout.out, batch, tokens, heads, value.shape[3]))
 
 
+def lse_shape(query: Tensor, layout: Layout, heads: int, repeats: int = 1) -> list[int]:
+    batch, tokens, _, _ = _axes.as_bsnd("query", query, layout.query, "num_heads", heads).shape
+    return _axes.shape("TND" if layout.packed else "BNSD", batch, tokens, heads, repeats)
+
+
 def _keys(name: str, x: Tensor, layout: Layout, kv_heads: int, paged: bool) -> Tensor:
     """[N, P, Hk, D] or [B, Skv, Hk, D]. A cache's rank tells its order."""
     if x.dtype in (torch.int8, torch.int32):  # the second holds int4

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from npu_paged_ops._adapters import _layouts
 from npu_paged_ops.ops import _checks
 
 PADDED = ("BSH", "BSND", "BNSD")
@@ -29,9 +30,7 @@ def as_bsnd(name: str, x: Tensor, order: str, heads_name: str, heads: int) -> Te
     """A view. An order without B is a batch of one."""
     _checks.rank(name, x, ", ".join(order))
     if "H" in order:
-        if heads < 1 or x.shape[-1] % heads != 0:
-            raise ValueError(f"{heads_name} must be positive and divide the last axis of {name}, got {heads}")
-        x, order = x.unflatten(-1, (heads, x.shape[-1] // heads)), order.replace("H", "ND")
+        x, order = _layouts.split_heads(name, x, heads_name, heads), order.replace("H", "ND")
     if "B" not in order:
         x, order = x[None], "B" + order.replace("T", "S")
     _checks.same_size("head count", name, x.shape[order.index("N")], heads_name, heads)

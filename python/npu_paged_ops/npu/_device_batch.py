@@ -106,8 +106,8 @@ def _keys(
 
 def _packed_rows(totals: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each row's sequence, and how many of its queries come later: less than 0 for padding."""
-    rows = torch.arange(count, device=totals.device)
-    owner = torch.searchsorted(totals.contiguous().long(), rows, right=True).clamp(max=len(totals) - 1)
+    rows, owner = _layouts.rows_and_sequences(count, totals)
+    owner = owner.clamp(max=len(totals) - 1)
     return owner, totals[owner] - 1 - rows
 
 

@@ -71,7 +71,7 @@ def _attend(
     _options.refuse(**others)
     layout = Layout.parse(input_layout, _LAYOUTS)
     call = Attention(query, key, value, layout, num_heads, num_key_value_heads, scale, masks, **served)
-    lse_shape = _lse_shape(query, layout, num_heads) if softmax_lse_flag else [0]
+    lse_shape = _attention.lse_shape(query, layout, num_heads) if softmax_lse_flag else [0]
     if out is None:
         out = [call.new_output(), query.new_empty(lse_shape, dtype=torch.float32)]
     elif len(out) != 2:
@@ -90,11 +90,6 @@ def _attend(
     return out[0], out[1]
 
 
-def _lse_shape(query: Tensor, layout: Layout, heads: int) -> list[int]:
-    batch, tokens, _, _ = _axes.as_bsnd("query", query, layout.query, "num_heads", heads).shape
-    return _axes.shape("TND" if layout.packed else "BNSD", batch, tokens, heads, 1)
-
-
 def _results(
     query: Tensor, value: Tensor, input_layout: str, num_heads: int, num_key_value_heads: int,
     block_table: Tensor | None, softmax_lse_flag: bool, **others: Any,
@@ -102,7 +97,8 @@ def _results(
     changes_out = "quant_scale2", "quant_scale_out", "query_dtype", "value_dtype", "out_dtype"  # its dtype or size
     _options.refuse(**{name: others.get(name) for name in changes_out})
     layout = Layout.parse(input_layout, _LAYOUTS)
-    lse = query.new_empty(_lse_shape(query, layout, num_heads) if softmax_lse_flag else [0], dtype=torch.float32)
+    lse_shape = _attention.lse_shape(query, layout, num_heads) if softmax_lse_flag else [0]
+    lse = query.new_empty(lse_shape, dtype=torch.float32)
     return _attention.new_output(query, value, layout, num_heads, num_key_value_heads, block_table), lse
 
 

@@ -29,18 +29,10 @@ def _layout(query: Tensor, key: Tensor, head_num: int, input_layout: str) -> tup
 
 def _results(query: Tensor, key: Tensor, value: Tensor, head_num: int, input_layout: str, **_: Any) -> tuple[Any, ...]:
     layout, kv_heads = _layout(query, key, head_num, input_layout)
-    batch, tokens, _heads, _size = _axes.as_bsnd("query", query, layout.query, "head_num", head_num).shape
-    shape = _axes.shape("TND" if layout.packed else "BNSD", batch, tokens, head_num, _REPEATS)
+    shape = _attention.lse_shape(query, layout, head_num, _REPEATS)
     peak, total = query.new_empty(shape, dtype=torch.float32), query.new_ones(shape, dtype=torch.float32)
-    return (
-        _attention.new_output(query, value, layout, head_num, kv_heads, None),
-        peak,
-        total,
-        query.new_empty(0),
-        0,
-        0,
-        0,
-    )
+    out = _attention.new_output(query, value, layout, head_num, kv_heads, None)
+    return out, peak, total, query.new_empty(0), 0, 0, 0
 
 
 @Entry(

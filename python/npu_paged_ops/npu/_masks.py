@@ -11,9 +11,9 @@ from npu_paged_ops._adapters import _lengths, _rules
 from npu_paged_ops._adapters._lengths import Batch
 from npu_paged_ops._adapters._rules import Rule
 from npu_paged_ops.ops import _checks
+from npu_paged_ops.ops._limits import MAX_SIZE
 
 UNBOUNDED = (1 << 31) - 1
-_LONGEST = 1 << 30  # no context reaches it
 _SIDE = 2048  # of the compressed mask, a triangle that serves every length and is never read
 _FULL, _MASK_ONLY, _TOP_LEFT, _BOTTOM_RIGHT, _BAND = range(5)
 
@@ -161,10 +161,10 @@ class Masks(NamedTuple):
         if mode == _BAND:
             reach = max(int(rows.batch.query_lens.max()) - 1, 0)  # no query has more keys ahead of it
             if before >= 0 and min(after, reach) in (0, min(before, reach)):
-                return Rule(causal=min(after, reach) == 0, window=before + 1 if before < _LONGEST else None), None
+                return Rule(causal=min(after, reach) == 0, window=before + 1 if before < MAX_SIZE else None), None
             return Rule(key_ranges=rows.band(before, after, top_left=False)), None
         hidden = rows.read("atten_mask", self.atten_mask) != 0
-        band = rows.band(before, after, top_left=True) if mode == _FULL and min(before, after) < _LONGEST else None
+        band = rows.band(before, after, top_left=True) if mode == _FULL and min(before, after) < MAX_SIZE else None
         if (runs := rows.runs(hidden)) is not None:
             return rows.showing(runs if band is None else _common(runs, band)), None
         tree = rows.tree(hidden)
