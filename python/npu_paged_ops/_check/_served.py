@@ -1,6 +1,8 @@
 """Random cases in the shapes that a server has, so that they reach a device's fast kernels. A GPU compiles for each."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,25 +16,29 @@ _BF16, _F16, _F8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 
 def served_cases() -> list[Case]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with _seeded():
         # With fewer heads, MLA on a Hopper GPU would take the kernel of decode.
         return [*_cache_and_rope(), *_attention(), *_unpaged_and_masked(), _mla(64), _merge()]
 
 
 def ascend_cases() -> list[Case]:
     """These take instructions or paths on an NPU that the others do not."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with _seeded():
         prefill = _call(torch.float32, [333, 600], [70, 1])
         return [Case(ops.paged_prefill, "float32, contexts of up to 600", prefill), _mla(128), _sparse_mla()]
 
 
 def cuda_cases(float8: bool) -> list[Case]:
     """Sparse attention and, where the GPU converts float8, the MLA caches of that dtype."""
+    with _seeded():
+        return [_sparse_mla(), _indexer(_F8), *_float8_mla()] if float8 else [_sparse_mla(), _indexer(_BF16)]
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return [_sparse_mla(), _indexer(_F8), *_float8_mla()] if float8 else [_sparse_mla(), _indexer(_BF16)]
+        yield
 
 
 def _unpaged_and_masked() -> list[Case]:
@@ -41,8 +47,7 @@ def _unpaged_and_masked() -> list[Case]:
     unpaged = {"query": query, "key": key, "value": value, "cu_seqlens_q": bounds, "return_lse": True}
     masked = _call(_BF16, [700, 45], [30, 7]) | {"tree_mask": torch.rand(37, 30) < 0.5}
     masked["key_ranges"] = torch.stack([torch.randint(40, (37,)), torch.randint(600, 800, (37,))], 1)
-    angles = _uniform(torch.float32, 100, _D // 2, limit=torch.pi)
-    turn = {"positions": torch.randint(100, (3, 330)), "cos": angles.cos(), "sin": angles.sin()}
+    turn = _turn(3, 330)
     return [
         Case(ops.varlen_attention, "bfloat16, sequences of up to 300", unpaged),
         Case(ops.paged_prefill, "bfloat16, with key ranges and a tree mask", masked),
@@ -58,6 +63,11 @@ def _paged(dtype: torch.dtype, lengths: list[int]) -> dict[str, Any]:
     return paged(*_uniform(dtype, 2, sum(lengths), _KV_HEADS, _D), lengths)
 
 
+def _turn(*shape: int) -> dict[str, Tensor]:
+    angles = _uniform(torch.float32, 100, _D // 2, limit=torch.pi)
+    return {"positions": torch.randint(len(angles), shape), "cos": angles.cos(), "sin": angles.sin()}
+
+
 def _cache_and_rope() -> list[Case]:
     tokens, blocks, page = 70, 9, 16
     key, value = _uniform(_BF16, 2, tokens, _KV_HEADS, _D)
@@ -65,8 +75,7 @@ def _cache_and_rope() -> list[Case]:
     slots = torch.randperm(blocks * page)[:tokens]
     slots[5] = -1
     store = {"key": key, "value": value, "key_cache": key_cache, "value_cache": value_cache, "slot_mapping": slots}
-    angles = _uniform(torch.float32, 100, _D // 2, limit=torch.pi)
-    turn = {"positions": torch.randint(len(angles), (tokens,)), "cos": angles.cos(), "sin": angles.sin()}
+    turn = _turn(tokens)
     query = _uniform(_BF16, tokens, _HEADS, _D)
     return [
         Case(ops.paged_cache_load, "bfloat16, 3 sequences", _paged(_BF16, [300, 0, 17]), exact=True),
