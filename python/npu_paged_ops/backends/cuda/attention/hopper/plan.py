@@ -41,7 +41,8 @@ def _maps(call: AttentionProblem, c: HopperConstants) -> list[tuple[str, Boxes]]
 def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     c = choose(call, Constants.of(call, gpu))
     kernel = prefill if not call.is_mla else mla if c.rows == 64 else mla_few_heads
-    may_stream = call.indices is None or c.rows < 64  # the hints would cost sparse `mla` up to 7%
+    # L2 hints lengthen a gather, which would cost prefill and sparse `mla` up to 7%.
+    may_stream = c.box > 1 or (call.is_mla and (call.indices is None or c.rows < 64))
     attend = Kernel(kernel, c, warps=4, maps=_maps(call, c), may_stream=may_stream)
     kernels = [attend, join_kernel(join_work, c, warps=work_list.JOIN_ROWS.value)]
     is_mla = call.is_mla  # `checked_work` must not hold on to the call
