@@ -57,10 +57,6 @@ def _variants(records: list[Record], suffix: str) -> list[Record]:
     return [r | {"plain": known[match[1], r["page"]]} for r, match in matches if match]
 
 
-def _label(r: Record) -> str:
-    return r["row"] + r.get("mark", "")
-
-
 def _ours(r: Record) -> float:
     return r["us"]["ours"]
 
@@ -90,7 +86,7 @@ def _table(records: Iterable[Record], columns: Columns) -> str:
     def cell(texts: list[str]) -> str:
         return texts[0] if len(set(texts)) == 1 else " / ".join(texts)
 
-    columns = {"Row": _label, "Work": lambda r: r["work"], **columns}
+    columns = {"Row": lambda r: r["row"], "Work": lambda r: r["work"], **columns}
     return _markdown(columns, ([cell(list(map(f, row))) for f in columns.values()] for row in _rows(records).values()))
 
 
@@ -116,7 +112,7 @@ def _chart(title: str, groups: dict[str, list[Record]], headings: Iterable[str])
     return chart.draw(
         title,
         "Above 1x (blue) we are faster, and below it (orange) slower. One bar for each page size. Logarithmic axis.",
-        {x: {_label(row[0]): list(map(_ratio, row)) for row in _rows(groups[x]).values()} for x in headings},
+        {x: {name: list(map(_ratio, row)) for name, row in _rows(groups[x]).items()} for x in headings},
     )
 
 
@@ -250,6 +246,12 @@ def _engine(records: list[Record]) -> str:
     return f"Tokens per second on {where}:\n\n{_markdown(['Batch', *names.values()], lines)}"
 
 
+def _demo(records: list[Record]) -> str:
+    lines = ([r["work"], str(r["tokens"]), *map(str, r["tokens_per_s"].values())] for r in records)
+    where = f"{records[0]['device']}, with torch {records[0]['versions']['torch']}"
+    return f"Tokens per second on {where}:\n\n{_markdown(['Work', 'Tokens', 'The engine', '`transformers`'], lines)}"
+
+
 def _in_vllm(records: list[Record]) -> str:
     def cells(r: Record) -> list[str]:
         rates = (f"{rate:,.1f}" for rate in r["tokens_per_s"].values())
@@ -266,12 +268,8 @@ def _agreement(records: list[Record]) -> str:
 
 def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
     """What each page, and the chart, should hold."""
-
-    def on_h200(name: str) -> list[Record]:
-        return [r | {"mark": "†"} for r in _read(results / f"h200-{name}.jsonl")]
-
-    dense = _read(results / "h100-peers.jsonl") + on_h200("peers")
-    groups = _groups(dense) | _sparse_groups(_read(results / "h200-sparse.jsonl"))
+    dense = _read(results / "peers.jsonl")
+    groups = _groups(dense) | _sparse_groups(_read(results / "sparse.jsonl"))
     parts = {
         "headline": _headline(groups),
         "setup": _setup(dense),
@@ -284,15 +282,16 @@ def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
         "cache": _against_peers(groups["Cache and RoPE"]),
         "options": _against_plain(_variants(dense, "-(?!portable|apart).+")),
         "portable": _portable(_variants(dense, "-portable")),
-        "scale": _scale(_read(results / "h100-scale.jsonl")),
-        "adapters": _adapters(dense + on_h200("adapters")),
-        "tritons": _tritons(_read(results / "h200-tritons.jsonl")),
-        "in_vllm": _in_vllm(_read(results / "h200-in-vllm.jsonl")),
-        "agreement": _agreement(_read(results / "h200-in-vllm.jsonl")),
+        "scale": _scale(_read(results / "scale.jsonl")),
+        "adapters": _adapters(dense),
+        "tritons": _tritons(_read(results / "tritons.jsonl")),
+        "in_vllm": _in_vllm(_read(results / "in-vllm.jsonl")),
+        "agreement": _agreement(_read(results / "in-vllm.jsonl")),
         "host": _host(dense),
-        "cold_start": _cold_start(_read(results / "h200-cold-start.jsonl")),
+        "cold_start": _cold_start(_read(results / "cold-start.jsonl")),
         "cpu": _cpu(_read(results / "cpu.jsonl")),
-        "engine": _engine(_read(results / "h100-engine.jsonl")),
+        "demo": _demo(_read(results / "demo.jsonl")),
+        "engine": _engine(_read(results / "engine.jsonl")),
     }
 
     def fill(match: re.Match[str]) -> str:
@@ -301,7 +300,7 @@ def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
     files = {ROOT / page: _PART.sub(fill, (ROOT / page).read_text()) for page in _PAGES}
     if parts:
         raise ValueError(f"no page has markers for {list(parts)}")
-    title = "Our speed over the fastest peer's, on an H100 or, with †, an H200"
+    title = f"Our speed over the fastest peer's, on an {dense[0]['device']}"
     files[ROOT / "docs/speed.svg"] = _chart(title, groups, (heading for heading in _CORE if heading != "MLA heads"))
     files[ROOT / "docs/speed-further.svg"] = _chart(title, groups, _FURTHER)
     return files
