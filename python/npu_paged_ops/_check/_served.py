@@ -17,7 +17,6 @@ _BF16, _F16, _F8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 def served_cases() -> list[Case]:
     with _seeded():
-        # With fewer heads, MLA on a Hopper GPU would take the kernel of decode.
         return [*_cache_and_rope(), *_attention(), *_unpaged_and_masked(), _mla(64), _merge()]
 
 
