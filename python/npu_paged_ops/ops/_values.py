@@ -1,4 +1,10 @@
-"""Checks of the values in index tensors. They run on the host, so on a device they sync."""
+"""Checks of the values in index tensors. They run on the host, so on a device they sync.
+
+A decode step has few values and checks them in every layer, so a valid call takes few tensor operations: each costs
+as much as hundreds of comparisons in Python.
+"""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -10,7 +16,8 @@ def on_host(x: Tensor) -> Tensor:
 
 def within(name: str, values: Tensor, low: int, high: int, reason: str, error: type[Exception] = ValueError) -> None:
     """Both bounds are allowed."""
-    _refuse(name, values, (values < low) | (values > high), f"in {low}..{high} ({reason})", error)
+    if values.numel() and not all(low <= int(x) <= high for x in values.aminmax()):
+        _refuse(name, values, (values < low) | (values > high), f"in {low}..{high} ({reason})", error)
 
 
 def _refuse(name: str, values: Tensor, bad: Tensor, expected: str, error: type[Exception]) -> None:
@@ -30,13 +37,16 @@ def capacity(name: str, stops: Tensor, table_name: str, table: Tensor, page: int
     within(name, stops, 0, table.shape[1] * page, f"a row of {table_name} holds {table.shape[1]} pages of {page}")
 
 
-def pages(name: str, table: Tensor, starts: Tensor, stops: Tensor, cache: Tensor) -> None:
-    """Only the entries that hold tokens starts[b]..stops[b]-1 are used. The others may hold anything."""
-    page = cache.shape[1]
-    longest = int(stops.max()) if len(stops) else 0
-    first_token = torch.arange(min(table.shape[1], -(-longest // page)), device="cpu") * page
-    used = (first_token < stops[:, None]) & (first_token + page > starts[:, None]) & (starts < stops)[:, None]
-    block_ids(name, table, used, cache)
+def pages(name: str, table: Tensor, spans: Iterable[tuple[int, int]], cache: Tensor) -> None:
+    """Sequence b uses only the entries that hold tokens start..stop-1 of `spans[b]`. The others may hold anything."""
+    table, (blocks, page) = table.cpu(), cache.shape[:2]
+    for seq, (start, stop) in enumerate(spans):
+        columns = slice(start // page, -(-stop // page))
+        ids = table[seq, columns].tolist() if start < stop else []
+        if ids and (min(ids) < 0 or max(ids) >= blocks):
+            used = torch.zeros(table.shape, dtype=torch.bool, device="cpu")
+            used[seq, columns] = True
+            block_ids(name, table, used, cache)
 
 
 def block_ids(name: str, table: Tensor, used: Tensor, cache: Tensor) -> None:
@@ -47,9 +57,11 @@ def block_ids(name: str, table: Tensor, used: Tensor, cache: Tensor) -> None:
 
 def slots(slot_mapping: Tensor, key_cache: Tensor, value_cache: Tensor | None) -> None:
     blocks, page = key_cache.shape[:2]
-    values, count = on_host(slot_mapping), blocks * page
-    _refuse("slot_mapping", values, values >= count, f"negative or one of the cache's {count} slots", IndexError)
+    if max(slot_mapping.tolist(), default=-1) >= (count := blocks * page):
+        values = on_host(slot_mapping)
+        _refuse("slot_mapping", values, values >= count, f"negative or one of the cache's {count} slots", IndexError)
     if value_cache is not None and _blocks_alternate(key_cache, value_cache):
+        values = on_host(slot_mapping)
         taken = (values >= page) & torch.isin(values - page, values)
         _refuse("slot_mapping", values, taken, "in every other block, as the caches' blocks alternate", ValueError)
 
@@ -60,15 +72,16 @@ def _blocks_alternate(a: Tensor, b: Tensor) -> bool:
     return abs(a.data_ptr() - b.data_ptr()) == step == b.stride(0) * b.itemsize
 
 
-def query_places(lengths: Tensor, query_lens: Tensor) -> tuple[Tensor, Tensor]:
+def query_places(lengths: Tensor, query_lens: list[int]) -> tuple[Tensor, Tensor]:
     """The sequence of each query that has one, and its position there."""
-    sequence = torch.repeat_interleave(query_lens)
-    return sequence, torch.arange(len(sequence), device="cpu") + (lengths - query_lens.cumsum(0))[sequence]
+    counts = lengths.new_tensor(query_lens)
+    sequence = torch.repeat_interleave(counts)
+    return sequence, torch.arange(len(sequence), device="cpu") + (lengths - counts.cumsum(0))[sequence]
 
 
-def query_lens(cu_seqlens_q: Tensor | None, tokens: int) -> Tensor:
+def query_lens(cu_seqlens_q: Tensor | None, tokens: int) -> list[int]:
     if cu_seqlens_q is None:
-        return torch.ones(tokens, dtype=torch.int64, device="cpu")
+        return [1] * tokens
     starts = on_host(cu_seqlens_q)
     _refuse("cu_seqlens_q", starts, starts[:1] != 0, "0", ValueError)
-    return offsets("cu_seqlens_q", starts, tokens, f"the queries have {tokens} rows")
+    return offsets("cu_seqlens_q", starts, tokens, f"the queries have {tokens} rows").tolist()

@@ -267,22 +267,24 @@ def check_values(call: AttentionProblem) -> None:
         _values.capacity("context_lens", lengths, name, table, cache.shape[1])
     if call.bias is not None:
         _values.within("context_lens", lengths, 0, call.bias.shape[2], f"bias covers {call.bias.shape[2]} keys")
-    query_lens = _values.query_lens(call.cu_seqlens_q, len(call.query))
-    starts, stops = _keys_in_use(call, lengths, query_lens)
+    spans = _keys_in_use(call, lengths, _values.query_lens(call.cu_seqlens_q, call.query.shape[0]))
     for name, (table, cache) in tables.items():
-        _values.pages(name, table, starts, stops, cache)
+        _values.pages(name, table, spans, cache)
 
 
-def _keys_in_use(call: AttentionProblem, lengths: Tensor, query_lens: Tensor) -> tuple[Tensor, Tensor]:
+def _keys_in_use(call: AttentionProblem, lengths: Tensor, query_lens: list[int]) -> list[tuple[int, int]]:
     """For each sequence, the first key that a query sees, and the one after the last."""
     if call.key_ranges is None:
-        oldest = torch.as_tensor(call.visible(lengths - query_lens, lengths)[0], device="cpu").expand_as(lengths)
-        return oldest.clamp(min=0), torch.where(query_lens > 0, lengths, 0)
+        return [
+            (max(call.visible(length - queries, length)[0], 0), length if queries else 0)
+            for length, queries in zip(lengths.tolist(), query_lens, strict=True)
+        ]
     sequence, position = _values.query_places(lengths, query_lens)
     lo, hi = call.visible_within(_values.on_host(call.key_ranges[: len(sequence)]), position, lengths[sequence])
     sees = lo < hi
     starts = lengths.scatter_reduce(0, sequence[sees], lo[sees], "amin")
-    return starts, torch.zeros_like(lengths).scatter_reduce(0, sequence[sees], hi[sees], "amax")
+    stops = torch.zeros_like(lengths).scatter_reduce(0, sequence[sees], hi[sees], "amax")
+    return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
 def _axes(call: AttentionProblem) -> Axes:

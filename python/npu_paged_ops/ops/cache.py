@@ -189,7 +189,7 @@ def _check_load_values(call: LoadCall) -> None:
         starts = torch.where(lengths > 0, _values.on_host(call.seq_starts), 0)
         _values.capacity("seq_starts", starts, "block_table", table, page)
         _values.capacity("(seq_starts + context_lens)", starts + lengths, "block_table", table, page)
-    _values.pages("block_table", table, starts, starts + lengths, call.key_cache)
+    _values.pages("block_table", table, zip(starts.tolist(), (starts + lengths).tolist(), strict=True), call.key_cache)
 
 
 def check_store(call: StoreCall) -> None:

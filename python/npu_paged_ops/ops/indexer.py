@@ -81,8 +81,9 @@ def _check(call: IndexerCall) -> None:
 def _check_values(call: IndexerCall) -> None:
     lengths = _values.on_host(call.context_lens)
     _values.capacity("context_lens", lengths, "block_table", call.block_table, call.key_cache.shape[1])
-    lengths = lengths * (_values.query_lens(call.cu_seqlens_q, len(call.query)) > 0)
-    _values.pages("block_table", call.block_table, torch.zeros_like(lengths), lengths, call.key_cache)
+    query_lens = _values.query_lens(call.cu_seqlens_q, len(call.query))
+    spans = [(0, length if queries else 0) for length, queries in zip(lengths.tolist(), query_lens, strict=True)]
+    _values.pages("block_table", call.block_table, spans, call.key_cache)
 
 
 def _axes(call: IndexerCall) -> Axes:

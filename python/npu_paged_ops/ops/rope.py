@@ -151,7 +151,7 @@ def _check_rope_and_store(call: RopeAndStoreCall) -> None:
 
 
 def _check_positions(call: RopeCall | RopeAndStoreCall) -> None:
-    rows = len(call.cos)
+    rows = call.cos.shape[0]
     _values.within("positions", _values.on_host(call.positions), 0, rows - 1, f"cos has {rows} rows", IndexError)
     if call.axes is not None:
         count = len(call.positions)
