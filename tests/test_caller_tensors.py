@@ -111,6 +111,16 @@ def test_autocast_changes_nothing(backend, operator):
     assert_right(operator, before, case, result)
 
 
+@EVERY_OPERATOR
+def test_autocast_to_the_other_16_bit_dtype_changes_nothing(backend, operator):
+    """On the CPU, `torch.cat` refuses such data under autocast."""
+    case = valid_call(operator, dtype=torch.float16)
+    before = snapshot(case)
+    with torch.autocast(backend.device, dtype=BF16):
+        result = getattr(backend, operator)(**case)
+    assert_right(operator, before, case, result)
+
+
 @pytest.mark.parametrize("operator", ["paged_cache_store", "paged_decode"])
 def test_inference_tensors_outside_inference_mode(backend, operator):
     """A cache made while a model was loaded. PyTorch lets its own operators write one only in that mode."""

@@ -1,5 +1,8 @@
 """Private. The reference: every operator in plain PyTorch."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from npu_paged_ops.ops._backend import Backend, Served, eagerly
@@ -9,6 +12,21 @@ from . import attention, cache, indexer, merge, rope, sparse_mla
 _SCALES, _ROPE = "float8 k_scale k_scale_number v_scale v_scale_number", "style=neox style=gptj axes"
 _ATTENTION = "lse batch_invariant scale softcap sinks alibi_slopes bias causal window key_ranges"
 _MLA = "float8 k_scale k_scale_number scale_cache cu_seqlens_q lse scale"
+
+
+def _like_a_kernel(function: Callable[[Any], None]) -> Callable[[Any], None]:
+    """It then writes inference tensors in any mode, and ignores autocast."""
+
+    def run(call: Any) -> None:
+        device = call[0].device.type
+        with torch.inference_mode():
+            if not torch.is_autocast_enabled(device):  # asking costs far less than switching it off
+                return function(call)
+            with torch.autocast(device, enabled=False):
+                return function(call)
+
+    return run
+
 
 BACKEND = Backend(
     "reference",
@@ -26,7 +44,6 @@ BACKEND = Backend(
         "rope": Served(rope.rope, _ROPE),
         "rope_and_store": Served(rope.rope_and_store, f"{_SCALES} {_ROPE} value value_cache"),
     },
-    # Like a kernel, it then writes inference tensors in any mode.
-    lambda function, call, schema: eagerly(torch.inference_mode()(function), call, schema),
+    lambda function, call, schema: eagerly(_like_a_kernel(function), call, schema),
     checks_values=True,
 )

@@ -14,10 +14,9 @@ def lightning_indexer(call: IndexerCall) -> None:
     """Its rows are always best first."""
     offsets = query_offsets(call.cu_seqlens_q, len(call.query))
     call.out.fill_(-1)
-    with torch.autocast(call.query.device.type, enabled=False):
-        for seq, (length, rows) in enumerate(zip(call.context_lens.tolist(), itertools.pairwise(offsets), strict=True)):
-            if length and rows[0] < rows[1]:
-                _pick(call, seq, length, *rows)
+    for seq, (length, rows) in enumerate(zip(call.context_lens.tolist(), itertools.pairwise(offsets), strict=True)):
+        if length and rows[0] < rows[1]:
+            _pick(call, seq, length, *rows)
 
 
 def _pick(call: IndexerCall, seq: int, length: int, first: int, stop: int) -> None:

@@ -16,12 +16,11 @@ def sparse_mla(call: SparseMlaCall) -> None:
     offsets = query_offsets(call.cu_seqlens_q, tokens)
     step = max(CHUNK // max(call.indices.shape[1] * max(heads, latent), 1), 1)
     write_empty(call, slice(0, tokens))
-    with torch.autocast(call.q_nope.device.type, enabled=False):
-        for seq, (length, (first, stop)) in enumerate(
-            zip(call.context_lens.tolist(), itertools.pairwise(offsets), strict=True)
-        ):
-            for row in range(first, stop, step):
-                _attend_rows(call, call.block_table[seq], slice(row, min(row + step, stop)), length - stop)
+    for seq, (length, (first, stop)) in enumerate(
+        zip(call.context_lens.tolist(), itertools.pairwise(offsets), strict=True)
+    ):
+        for row in range(first, stop, step):
+            _attend_rows(call, call.block_table[seq], slice(row, min(row + step, stop)), length - stop)
 
 
 def _attend_rows(call: SparseMlaCall, table_row: Tensor, rows: slice, shift: int) -> None:
