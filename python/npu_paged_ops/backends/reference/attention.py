@@ -34,8 +34,8 @@ class _Chunk(NamedTuple):
 def gather(cache: Tensor, table_row: Tensor, start: int, stop: int, kv_heads: slice = slice(None)) -> Tensor:
     """Tokens start..stop-1 of one sequence, as [tokens, KV heads, D]."""
     page = cache.shape[1]
-    blocks = table_row[start // page : -(-stop // page)].long()
-    return cache[:, :, kv_heads].index_select(0, blocks).flatten(0, 1)[start % page :][: stop - start]
+    blocks, skipped = table_row[start // page : -(-stop // page)].long(), start % page
+    return cache[:, :, kv_heads].index_select(0, blocks).flatten(0, 1)[skipped : skipped + stop - start]
 
 
 def _read(call: AttentionProblem, seq: int, start: int, stop: int, kv_heads: slice) -> tuple[Tensor, Tensor]:
@@ -88,31 +88,30 @@ def paged_attention(call: AttentionProblem, read: Callable[..., tuple[Tensor, Te
     if offsets[-1] < tokens:
         write_empty(call, slice(offsets[-1], tokens))
 
-    with torch.autocast(call.query.device.type, enabled=False):
-        for seq, (first_row, stop_row) in enumerate(itertools.pairwise(offsets)):
-            length, shift = lengths[seq], lengths[seq] - stop_row
-            keys_of = functools.partial(_keys_of, call, shift, length)
-            blind = bisect.bisect(range(stop_row), 0, first_row, key=lambda row: keys_of(row).stop)
-            if blind == stop_row or (span := _span(call, shift, length, slice(blind, stop_row))) is None:
-                write_empty(call, slice(first_row, stop_row))
-                continue
-            if blind > first_row:
-                write_empty(call, slice(first_row, blind))
+    for seq, (first_row, stop_row) in enumerate(itertools.pairwise(offsets)):
+        length, shift = lengths[seq], lengths[seq] - stop_row
+        keys_of = functools.partial(_keys_of, call, shift, length)
+        blind = bisect.bisect(range(stop_row), 0, first_row, key=lambda row: keys_of(row).stop)
+        if blind == stop_row or (span := _span(call, shift, length, slice(blind, stop_row))) is None:
+            write_empty(call, slice(first_row, stop_row))
+            continue
+        if blind > first_row:
+            write_empty(call, slice(first_row, blind))
 
-            oldest, count = span.start, span.stop - span.start
-            head_step = min(max(CHUNK // (count * max(d, stop_row - blind)), 1), kv_heads)
-            row_step = max(max(CHUNK // (head_step * count), _MIN_ROWS) * kv_heads // heads, 1)
-            for head in range(0, kv_heads, head_step):
-                band = slice(head, min(head + head_step, kv_heads))
-                keys, values = (x.transpose(0, 1).to(dtype) for x in read(call, seq, oldest, span.stop, band))
-                for row in range(blind, stop_row, row_step):
-                    rows = slice(row, min(row + row_step, stop_row))
-                    if (seen := _span(call, shift, length, rows)) is None:
-                        write_empty(call, rows)
-                        continue
-                    held = slice(seen.start - oldest, seen.stop - oldest)
-                    chunk = _Chunk(rows, seen, shift, length, stop_row - first_row)
-                    _attend_chunk(call, chunk, band, keys[:, held], values[:, held])
+        oldest, count = span.start, span.stop - span.start
+        head_step = min(max(CHUNK // (count * max(d, stop_row - blind)), 1), kv_heads)
+        row_step = max(max(CHUNK // (head_step * count), _MIN_ROWS) * kv_heads // heads, 1)
+        for head in range(0, kv_heads, head_step):
+            band = slice(head, min(head + head_step, kv_heads))
+            keys, values = (x.transpose(0, 1).to(dtype) for x in read(call, seq, oldest, span.stop, band))
+            for row in range(blind, stop_row, row_step):
+                rows = slice(row, min(row + row_step, stop_row))
+                if (seen := _span(call, shift, length, rows)) is None:
+                    write_empty(call, rows)
+                    continue
+                held = slice(seen.start - oldest, seen.stop - oldest)
+                chunk = _Chunk(rows, seen, shift, length, stop_row - first_row)
+                _attend_chunk(call, chunk, band, keys[:, held], values[:, held])
 
 
 def query_offsets(cu_seqlens_q: Tensor | None, tokens: int) -> list[int]:
@@ -157,15 +156,17 @@ def _attend_chunk(call: AttentionProblem, chunk: _Chunk, band: slice, k: Tensor,
     heads = slice(band.start * group, band.stop * group)
 
     q = call.query[rows, heads].transpose(0, 1).to(k.dtype) * call.score_factor  # [heads, rows, D]
-    grouped = q.reshape(len(k), -1, q.shape[2])  # the heads that share a KV head make one matrix
+    grouped = q.reshape(k.shape[0], -1, q.shape[2])  # the heads that share a KV head make one matrix
     if call.k_scale is not None:
         grouped = grouped * _per_kv_head(call.k_scale, band)
-    scores = (grouped @ k.mT).view(*q.shape[:2], -1)  # [heads, rows, keys]
+    scores = torch.bmm(grouped, k.mT).view(*q.shape[:2], -1)  # [heads, rows, keys]
     _adjust(call, scores, chunk, heads)
 
     needs_lse = any(x is not None for x in (call.lse, call.sinks, call.bias, call.key_ranges, call.tree_mask))
     weights = torch.softmax(scores, -1, out=None if needs_lse else scores)  # a second buffer would not stay in cache
-    out = weighted_sum(weights.view(*grouped.shape[:2], -1), v).mul_(call.value_factor)
+    out = weighted_sum(weights.view(*grouped.shape[:2], -1), v)
+    if call.value_factor != 1:
+        out *= call.value_factor
     if call.v_scale is not None:
         out *= _per_kv_head(call.v_scale, band)
     out = out.view(*q.shape[:2], -1)
@@ -186,7 +187,7 @@ def _attend_chunk(call: AttentionProblem, chunk: _Chunk, band: slice, k: Tensor,
 def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
     """Of [batch, rows, keys] and [batch, keys, Dv]."""
     if values.shape[1] <= _MOST_TERMS:
-        return weights @ values
+        return torch.bmm(weights, values)
     parts = zip(weights.split(_MOST_TERMS, -1), values.split(_MOST_TERMS, 1), strict=True)
     return functools.reduce(Tensor.add_, (w @ x for w, x in parts))
 
@@ -199,11 +200,12 @@ def _adjust(call: AttentionProblem, scores: Tensor, chunk: _Chunk, heads: slice)
     """Soft cap, ALiBi, bias and masks, in place."""
     rows, keys, shift, length, query_count = chunk
     arange = functools.partial(torch.arange, device=scores.device)
-    i = arange(rows.start + shift, rows.stop + shift)[:, None]
+    positions = rows.start + shift, rows.stop + shift
     if call.softcap is not None:
         scores.div_(call.softcap).tanh_().mul_(call.softcap)
     if call.alibi_slopes is not None:
-        scores -= call.alibi_slopes[heads, None, None] * (i - arange(keys.start, keys.stop)).abs()
+        distances = (arange(*positions)[:, None] - arange(keys.start, keys.stop)).abs()
+        scores -= call.alibi_slopes[heads, None, None] * distances
     if call.bias is not None:
         scores += call.bias.expand(-1, call.query.shape[1], -1)[rows, heads, keys].transpose(0, 1)
 
@@ -221,5 +223,5 @@ def _adjust(call: AttentionProblem, scores: Tensor, chunk: _Chunk, heads: slice)
     first, last = (_keys_of(call, shift, length, row) for row in (rows.start, rows.stop - 1))
     for start, stop in (keys.start, last.start), (first.stop, keys.stop):  # every row sees the keys between these
         if start < stop:
-            (lo, hi), j = call.visible(i, length), arange(start, stop)
+            (lo, hi), j = call.visible(arange(*positions)[:, None], length), arange(start, stop)
             scores[..., start - keys.start : stop - keys.start].masked_fill_((j < lo) | (j >= hi), -math.inf)

@@ -32,16 +32,19 @@ def _bits_if_unsigned(table: Tensor) -> Tensor:
 
 
 def paged_cache_store(call: StoreCall) -> None:
-    slots = call.slot_mapping.long()
-    kept = (slots >= 0).nonzero()[:, 0]
-    slots, page = slots[kept], call.key_cache.shape[1]
-    keys, places = call.key.index_select(0, kept), (slots // page, slots % page)
+    slots, keys, values = call.slot_mapping.long(), call.key, call.value
+    if min(slots.tolist(), default=0) < 0:
+        kept = (slots >= 0).nonzero()[:, 0]
+        slots, keys = slots[kept], keys.index_select(0, kept)
+        values = None if values is None else values.index_select(0, kept)
+    page = call.key_cache.shape[1]
+    places = slots // page, slots % page
     if call.scale_cache is not None:
         keys, scales = _scaled_by_group(keys, call.scale_cache.shape[3])
         _write(scales, call.scale_cache, places, None, None)
     _write(keys, call.key_cache, places, call.k_scale, call.k_scale_number)
-    if call.value is not None and call.value_cache is not None:
-        _write(call.value.index_select(0, kept), call.value_cache, places, call.v_scale, call.v_scale_number)
+    if values is not None and call.value_cache is not None:
+        _write(values, call.value_cache, places, call.v_scale, call.v_scale_number)
 
 
 def _scaled_by_group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
