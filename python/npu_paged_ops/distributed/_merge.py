@@ -1,13 +1,11 @@
 """Joins the partial attention results of all ranks."""
 
-import math
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from npu_paged_ops.ops import _arguments, _autograd, _checks
-from npu_paged_ops.ops.merge import merge_attention
+from npu_paged_ops.ops.merge import merge_all
 
 
 def merge_across_ranks(
@@ -35,13 +33,8 @@ def merge_across_ranks(
 
     # An all-reduce leaves the order of its sum to the library. Here every rank joins the same parts in the same order,
     # in float32, so that 16-bit data is rounded once however many ranks there are.
-    parts = list(zip(_gather(out, group).float(), _gather(lse, group), strict=True))
-    if len(parts) == 1:  # its empty rows must still become 0
-        parts.append((parts[0][0], torch.full_like(parts[0][1], -math.inf)))
-    merged = parts[0]
-    for part in parts[1:]:
-        merged = merge_attention(*merged, *part)
-    return merged[0].to(out.dtype), merged[1]
+    merged, total = merge_all(list(zip(_gather(out, group).float(), _gather(lse, group), strict=True)))
+    return merged.to(out.dtype), total
 
 
 def _gather(x: Tensor, group: "dist.ProcessGroup | None") -> Tensor:

@@ -1,8 +1,6 @@
 """Joins partial attention results."""
 
-import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +8,7 @@ from torch import Tensor
 from npu_paged_ops._adapters import _layouts
 from npu_paged_ops._adapters._table import Entry
 from npu_paged_ops.ops import _autograd, _checks
-from npu_paged_ops.ops.merge import merge_attention
+from npu_paged_ops.ops.merge import merge_all
 
 
 def _results(lse: list[Tensor], local_out: list[Tensor], update_type: int) -> tuple[Tensor, Tensor | None]:
@@ -29,10 +27,8 @@ def attention_update(lse: list[Tensor], local_out: list[Tensor], update_type: in
             f"lse and local_out must list the same parts, at least one, got {len(lse)} and {len(local_out)}"
         )
     parts = [_part(i, *pair, local_out[0]) for i, pair in enumerate(zip(local_out, lse, strict=True))]
-    if len(parts) == 1:  # an empty row must still become 0
-        parts.append((parts[0][0], torch.full_like(parts[0][1], -math.inf)))
-    merged: Any = functools.reduce(lambda a, b: merge_attention(*a, *b), parts)
-    return merged[0][:, 0].to(local_out[0].dtype), merged[1][:, 0] if update_type else None
+    out, total = merge_all(parts)
+    return out[:, 0].to(local_out[0].dtype), total[:, 0] if update_type else None
 
 
 def _part(i: int, out: Tensor, lse: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Joins two partial attention results."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,14 @@ def merge_attention(
     _arguments.tensors({"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}, {})
     out, lse = _limits.new_output("out_a", out_a, out_a.shape), _limits.new_output("lse_a", lse_a, lse_a.shape)
     _OPERATOR(out_a, lse_a, out_b, lse_b, out, lse)
+    return out, lse
+
+
+def merge_all(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """`merge_attention` over one or more `(out, lse)`, in their order. Returns new tensors."""
+    (out, lse), *others = parts
+    for other in others or [(out, torch.full_like(lse, -math.inf))]:  # a lone part's empty rows must still become 0
+        out, lse = merge_attention(out, lse, *other)
     return out, lse
 
 
