@@ -266,6 +266,19 @@ def _agreement(records: list[Record]) -> str:
     return _markdown(["Model", "Mean difference of", "Ours", "vLLM's Triton backend"], lines)
 
 
+def quotes(results: Path = ROOT / "benchmarks/results") -> list[str]:
+    """The phrases with figures that the README's prose must hold. It has no markers there, so a test compares them."""
+    groups = _groups(_read(results / "peers.jsonl"))
+    decode, prefill, mla = (geometric_mean(map(_ratio, groups[x])) for x in ("Decode", "Prefill", "MLA"))
+    gains = [in_vllm.gains(r) for r in _read(results / "in-vllm.jsonl") if "work" in r]
+    percents, attention = [100 * (x["tokens/s"] - 1) for x in gains], [x["attention"] for x in gains]
+    return [
+        f"decode is {decode:.2f}x, prefill {prefill:.2f}x and MLA {mla:.2f}x",
+        f"from {min(percents):.1f} to {max(percents):.0f}% more tokens a second",
+        f"Attention itself is {min(attention):.2f} to {max(attention):.2f} times as fast",
+    ]
+
+
 def render(results: Path = ROOT / "benchmarks/results") -> dict[Path, str]:
     """What each page, and the chart, should hold."""
     dense = _read(results / "peers.jsonl")

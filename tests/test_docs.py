@@ -151,3 +151,9 @@ def test_the_api_page_has_the_functions_signatures():
 def test_the_figures_are_those_of_the_raw_rows():
     for path, text in report.render().items():
         assert read(path) == text, f"{path.name} is out of date: run python -m benchmarks.report"
+
+
+def test_the_readmes_prose_quotes_the_raw_rows():
+    prose = " ".join(read("README.md").split())
+    for quote in report.quotes():
+        assert quote in prose, f"README.md is out of date: it should say {quote!r}"
