@@ -1,5 +1,6 @@
 """Llama, Qwen2 and Qwen3 on a paged cache. transformers supplies the weights and the RoPE frequencies, nothing else."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,19 @@ def check_supported(config: Any) -> None:
         raise ValueError("unsupported quantized weights: this engine runs float32, float16 and bfloat16 ones")
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, on all of a CPU's cores.
+
+    MKL may leave a float32 product with few rows to one thread, which cannot read the weights as fast as memory gives
+    them. It does share out a batch of products, so each thread gets a band of the weight's rows.
+    """
+    bands = math.gcd(weight.shape[0], torch.get_num_threads())
+    if not x.is_cpu or x.dtype != torch.float32 or bands == 1:
+        return F.linear(x, weight, bias)
+    out = torch.bmm(weight.view(bands, -1, x.shape[1]), x.T.expand(bands, -1, -1)).flatten(0, 1).T.contiguous()
+    return out if bias is None else out + bias
+
+
 class Linear:
     """Projections of one input, stacked so that they take one matrix product."""
 
@@ -43,7 +57,7 @@ class Linear:
         self.bias = None if parts[0].bias is None else torch.cat([part.bias.detach().to(device) for part in parts])
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 class RmsNorm:
@@ -121,4 +135,4 @@ class Model:
             x = layer(x, batch, self.cos, self.sin, layer_cache)
         if batch.cu_seqlens_q is not None:
             x = x[batch.cu_seqlens_q[1:] - 1]
-        return F.linear(self.norm(x), self.head)
+        return linear(self.norm(x), self.head)

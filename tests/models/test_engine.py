@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from examples.engine import DecodeGraph, Engine
-from examples.model import Model
+from examples.model import Model, linear
 from npu_paged_ops.testing import SupportedDevices
 from tests.models.tiny import VOCABULARY, greedy, random_model, random_prompts
 
@@ -45,6 +45,17 @@ def test_tokens_equal_transformers(device, family):
     prompts.append(prompts[0][:40] + prompts[2])
     engine = Engine(Model(source, device), max_len=80, max_batch=3, step_tokens=24)
     assert outputs(engine.generate(prompts, 12)) == greedy(source, prompts, 12)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5, 8])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_product_is_the_same_in_any_number_of_bands(monkeypatch, threads, rows):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    x, weight, bias = torch.randn(rows, 16), torch.randn(12, 16), torch.randn(12)
+    expected = x.double() @ weight.double().T
+    torch.testing.assert_close(linear(x, weight), expected.float())
+    torch.testing.assert_close(linear(x, weight, bias), (expected + bias).float())
+    assert linear(x, weight).is_contiguous()
 
 
 def test_chunked_prefill_shares_steps_with_decode(device, llama):
