@@ -43,6 +43,29 @@ def test_a_two_sided_window_costs_what_its_middle_tiles_do(backend):
     assert [x.kv_len for x in entries] == [8192] * 9 + [3000] * 9 + [0]
 
 
+@pytest.mark.parametrize("short", [100, 116, 124])
+def test_short_sequences_do_not_leave_a_long_one_a_thin_last_wave(backend, short):
+    entries, *_ = listed([50000] + [130] * short, [1] * (short + 1))
+    last_wave = (entries[0].stop_item - 1) % 132 + 1
+    assert entries[0].splits > 1 and last_wave > 66
+
+
+def test_a_gathered_latent_cache_is_refused_past_2_to_the_31_tokens(backend):
+    """Its slots are int32."""
+    from npu_paged_ops.backends.cuda.attention.hopper.plan import plan_hopper
+    from npu_paged_ops.backends.cuda.runtime.gpu import Gpu
+
+    def planned(blocks):
+        latent = torch.empty(blocks, 4, 1, 512, dtype=BF16, device="meta")
+        query, lengths = torch.empty(1, 16, 512, dtype=BF16), torch.ones(1, dtype=torch.int32)
+        problem = AttentionProblem(query, latent, latent, lengths[None], lengths, out=query, indices=lengths[None])
+        return plan_hopper(problem, Gpu(90, 132, 227 << 10))
+
+    planned(1 << 29)
+    with pytest.raises(ValueError, match=r"latent_cache must hold at most 2\^31 tokens"):
+        planned((1 << 29) + 1)
+
+
 @pytest.mark.parametrize(
     ("batch", "options"), [(3, {}), (3, {"window": 9000}), (3, {"window": 9000, "causal": False}), (140, {})]
 )

@@ -101,11 +101,17 @@ def _extremes(high_a: tl.tensor, low_a: tl.tensor, high_b: tl.tensor, low_b: tl.
 
 
 @triton.jit
+def _waves(n: Numbers, items: tl.tensor, steps: tl.tensor, extra: tl.tensor) -> tl.tensor:
+    """The time of equal items with these steps in all."""
+    return tl.ceil((items - 0.5) / n.sms) * (steps / items + extra)
+
+
+@triton.jit
 def _piece_limit(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> tl.tensor:
     """The most steps in a piece.
 
     Every count of pieces for the heaviest tile is tried against three bounds on the finishing time: all work spread
-    evenly; the whole waves that the items take; and the heaviest piece alone.
+    evenly; the whole waves that the heavy items take; and the heaviest piece alone.
     """
     lanes = tl.arange(0, SCAN)
     mosts = lanes * 0
@@ -130,9 +136,11 @@ def _piece_limit(t: Pointers, s: Strides, n: Numbers, C: tl.constexpr) -> tl.ten
     splits, whole = (lanes + 1).to(tl.float32), lanes == 0
     extra = tl.where(whole, 0.0, 1 + C.piece_cost * sums[5] / (big_count * C.rows))  # to start, write and read a piece
     pieces = tl.maximum(tl.minimum(all_steps * splits / most + sums[2], all_tiles * splits), all_tiles)
-    items = tl.where(whole, big_count, pieces)
+    big_remnants = big_count * tl.minimum(2 - 2 * sums[4] / (big_count * most), 0.5)
+    big_pieces = tl.maximum(tl.minimum(sums[4] * splits / most + big_remnants, big_count * splits), big_count)
     even = (all_steps + all_tiles + big_count * splits * extra) / n.sms
-    waves = tl.ceil((items - 0.5) / n.sms) * (tl.where(whole, sums[4], all_steps) / items + extra)
+    alike = ~whole & (2 * all_steps * splits > most * pieces)  # or most items are far lighter than a full piece
+    waves = tl.maximum(_waves(n, big_pieces, sums[4], extra), tl.where(alike, _waves(n, pieces, all_steps, extra), 0.0))
     alone = tl.ceil((most - 0.5) / splits) + extra
     time = tl.maximum(tl.maximum(even, waves), alone) + tl.where(whole, 0.0, _COST_OF_JOINING)
     fits = whole | (sums[5] * splits <= n.pieces)
