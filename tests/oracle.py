@@ -109,25 +109,29 @@ def varlen_attention(query, key, value, cu_seqlens_q, cu_seqlens_k=None, **optio
     return paged_prefill(query, key[:, None], value[:, None], table, bounds.diff(), cu_seqlens_q, **options)
 
 
-def mla_decode(q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, *, cu_seqlens_q=None, **options):
+def _scaled_latents(latent_cache, rope_cache, k_scale, scale_cache):
+    if scale_cache is not None:
+        scales = scale_cache.double().repeat_interleave(latent_cache.shape[3] // scale_cache.shape[3], 3)
+        return latent_cache.double() * scales, rope_cache
+    k_scale = 1.0 if k_scale is None else float(k_scale)
+    return [x.double() * k_scale if x is not None and x.itemsize == 1 else x for x in (latent_cache, rope_cache)]
+
+
+def mla_decode(
+    q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, *, cu_seqlens_q=None, k_scale=None,
+    scale_cache=None, **options,
+):  # fmt: skip
+    latent_cache, rope_cache = _scaled_latents(latent_cache, rope_cache, k_scale, scale_cache)
     offsets = torch.arange(len(q_nope) + 1) if cu_seqlens_q is None else cu_seqlens_q
-    query, key_cache = torch.cat([q_nope, q_rope], -1), torch.cat([latent_cache, rope_cache], -1)
+    query, key_cache = torch.cat([q_nope, q_rope], -1), torch.cat([latent_cache.double(), rope_cache.double()], -1)
     return paged_prefill(query, key_cache, latent_cache, block_table, context_lens, offsets, **options)
 
 
 def sparse_mla(
-    q_nope,
-    q_rope,
-    latent_cache,
-    rope_cache,
-    block_table,
-    context_lens,
-    indices,
-    *,
-    scale,
-    cu_seqlens_q=None,
-    sinks=None,
-):
+    q_nope, q_rope, latent_cache, rope_cache, block_table, context_lens, indices, *, scale, cu_seqlens_q=None,
+    sinks=None, k_scale=None, scale_cache=None,
+):  # fmt: skip
+    latent_cache, rope_cache = _scaled_latents(latent_cache, rope_cache, k_scale, scale_cache)
     (tokens, heads, _), page = q_nope.shape, latent_cache.shape[1]
     offsets = range(tokens + 1) if cu_seqlens_q is None else cu_seqlens_q.tolist()
     sink = torch.full((heads,), -math.inf, device=q_nope.device).double() if sinks is None else sinks.double()

@@ -189,12 +189,16 @@ class Batch:
         m = self.m
         case = self._attention(mla_case, latent=m.d, rope=m.dv)
         case["block_table"] = self._table("block_table", case["block_table"], len(case["latent_cache"]))
-        case["latent_cache"], case["rope_cache"] = self._caches(case["latent_cache"], case["rope_cache"])
+        latent, rope = case["latent_cache"], case["rope_cache"]
+        case["latent_cache"], case["rope_cache"] = self._caches(*map(torch.Tensor.to, (latent, rope), m.cache_dtypes))
+        if groups := m.extras.get("scale_cache"):  # powers of two, as the store writes them
+            scales = torch.randint(-3, 2, (*latent.shape[:3], groups)).exp2()
+            case["scale_cache"] = placed(scales.masked_fill(latent[..., :1].isnan(), math.nan), m.cache_layouts[1])
         q = case["q_nope"], case["q_rope"]
         case["q_nope"], case["q_rope"] = self._fused("query", q, 2) if m.fused else [self._rows("query", x) for x in q]
         if self._gives("out"):
             case["out"] = self._rows("out", nans(*q[0].shape, dtype=m.dtype))
-        return case
+        return case | self._scales()
 
     def sparse_mla(self):
         """The table's entries are wild wherever no list leads."""

@@ -3,6 +3,7 @@
 Each function takes a `random.Random` and the backend. `batches` then draws the rest of a call.
 """
 
+import math
 from types import SimpleNamespace
 
 import torch
@@ -118,6 +119,12 @@ def mla_decode(r, backend):
     m.d, m.dv = (512, 64) if usual else r.choice(narrow + wide)  # the latent and the rope
     m.cache_joint = r.choice([None, 3])
     m.options = _some(r, 0.7, return_lse=True) | _some(r, 0 if usual else 0.3, batch_invariant=True)
+    float8 = F8 not in backend.lacks and r.random() < 0.45
+    m.cache_dtypes = r.choice([(F8, F8)] * 3 + [(F8, m.dtype)] * 2 + [(m.dtype, F8)]) if float8 else (m.dtype, m.dtype)
+    if m.cache_dtypes[0] == F8 and r.random() < 0.35:
+        m.extras["scale_cache"] = math.gcd(m.d, 4)  # groups
+    elif float8:
+        m.extras |= _some(r, 0.7, k_scale=r.choice(["number", "one"]))
     return m
 
 
@@ -125,7 +132,7 @@ def sparse_mla(r, backend):
     m = mla_decode(r, backend)
     m.options.pop("batch_invariant", None)
     m.index_dtypes["indices"] = r.choice([torch.int32, torch.int64, torch.uint32])
-    m.extras = _some(r, 0.4, sinks=True)
+    m.extras |= _some(r, 0.4, sinks=True)
     return m
 
 
