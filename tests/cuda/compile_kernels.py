@@ -165,7 +165,8 @@ SM_90_CASES = {  # each takes code or settings that no case above does
     ),
     "mla sparse, one query each": lambda: mla(128, indices=indices(2, 2048)),
     "mla sparse of 32 heads": lambda: mla(32, indices=indices(2, 2048), cu_seqlens_q=indices(3)),
-    "mla float8 of 32 heads": lambda: mla(32, token_bytes=576),
+    "mla scaled of 32 heads": lambda: mla(32, token_bytes=656),
+    "mla float8 of 32 heads": lambda: mla(32, token_bytes=576, indices=indices(2, 2048)),
     "mla float8 of 128 heads": lambda: mla(128, token_bytes=576),
     "indexer float8": lambda: indexer(F8, cu_seqlens_q=indices(3)),
     "prefill rope apart": rope_apart,
@@ -173,6 +174,7 @@ SM_90_CASES = {  # each takes code or settings that no case above does
     "prefill 256 capped": lambda: attention(True, BF16, 256, softcap=30.0),
     "prefill two-sided": lambda: attention(True, BF16, 128, window=300, causal=False),
     "prefill float8": lambda: attention(True, BF16, 128, cache=F8, k_scale=torch.ones(2)),
+    "prefill float8 80": lambda: attention(True, BF16, 80, cache=F8),
     "prefill float8 256": lambda: attention(True, BF16, 256, cache=F8),
     "prefill 512 gathered": lambda: attention(True, BF16, 512, page=1, batch_invariant=True),
     "prefill biased": lambda: attention(True, BF16, 128, bias=torch.zeros(2, 1, 64, dtype=BF16)),
@@ -206,8 +208,8 @@ def barrier_spread(kernel):
 def arrivals(ptx):
     """For each thread that arrives at an mbarrier for its warps, whether they met after their last product or store."""
     met, found = True, []
-    pattern = r"bar\.sync\s+\d+, (?:64|128)|bar\.warp\.sync|wgmma\.wait_group|st\.shared|stmatrix|\smbarrier\.arrive"
-    for instruction in re.findall(pattern, ptx):
+    pattern = r"bar\.sync\s+\d+, (?:64|128)|bar\.red|bar\.warp\.sync|wgmma\.wait_group|st\.shared|stmatrix"
+    for instruction in re.findall(rf"{pattern}|\smbarrier\.arrive", ptx):
         if "arrive" in instruction:
             found.append(met)
         else:
@@ -272,7 +274,7 @@ def main():
             "wide_loads": bool(re.search(r"cp\.async\.cg|cp\.async\.bulk|ld\.global\.v4", ptx)),
         }
         for kernel in kernels:
-            if kernel.name in ("prefill", "mla", "mla_few_heads"):
+            if kernel.name.startswith(("prefill", "mla")):
                 report |= describe_gluon(kernel)
         print(json.dumps(report), flush=True)
 

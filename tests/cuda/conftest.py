@@ -34,4 +34,4 @@ def served_by_hopper(launched, expects_hopper):
     yield
     if expects_hopper:
         attention = launched - {"list_work", "join_work"}
-        assert attention and attention <= {"prefill", "mla", "mla_few_heads"}
+        assert attention and attention <= {"prefill", "mla", "mla_few_heads", "mla_float8"}

@@ -101,6 +101,21 @@ def test_float8_with_queries_in_registers(backend, d, dtype, window):
     check_ragged_and_split(backend, d=d, dtype=dtype, cache_dtype=F8, window=window)
 
 
+@pytest.mark.parametrize(
+    ("d", "dv", "settings"),
+    [
+        (80, 80, {"dtype": BF16, "window": 300}),
+        (96, 80, {"page": 8, "kv_layout": "HND"}),
+        (64, 64, {"dtype": BF16, "page": 64}),
+        (48, 96, {}),
+        (192, 128, {"dtype": BF16}),
+        (128, 176, {"window": 300}),
+    ],
+)
+def test_float8_heads_that_are_no_multiple_of_128(backend, d, dv, settings):
+    check_ragged_and_split(backend, d=d, dv=dv, cache_dtype=F8, **settings)
+
+
 def test_float8_heads_with_a_tail(backend):
     settings = {"d": 80, "dv": 88, "dtype": BF16, "cache_dtype": F8}
     check_ragged_and_split(backend, **settings)
@@ -228,10 +243,12 @@ def test_old_keys_that_outscore_the_newest(backend, d, dtype, window):
             check_attention(backend, with_needles(attention_case(lengths, query_lens, **shape), rise))
 
 
-def test_old_keys_that_outscore_the_newest_in_mla(backend):
-    for rise in (30, 70, 300):
+@pytest.mark.parametrize(("heads", "cache_dtype"), [(128, None), (128, F8), (16, F8)])
+def test_old_keys_that_outscore_the_newest_in_mla(backend, heads, cache_dtype):
+    for rise in (3, 30, 70, 300):
         for lengths, query_lens in ([700, 65, 5003], None), ([700, 65, 5003], [2, 9, 3]), ([130] * 300, None):
-            check_attention(backend, with_needles(wide_mla_case(lengths, query_lens, heads=128, page=64), rise))
+            case = wide_mla_case(lengths, query_lens, heads=heads, page=64, cache_dtype=cache_dtype)
+            check_attention(backend, with_needles(case, rise))
 
 
 @pytest.mark.parametrize("softcap", [5.0, 100.0])

@@ -1,4 +1,4 @@
-"""The Hopper MLA kernels on what they have to gather: listed keys, small pages and float8."""
+"""The Hopper MLA kernels on listed keys, small pages and float8."""
 
 import math
 
@@ -63,6 +63,29 @@ def test_one_scale(backend, build, dtype, k_scale, heads):
         narrow = {name: case[name].to(F8) for name in ("latent_cache", "rope_cache")}
         expected = expected_of(case | {name: x.double() * k_scale for name, x in narrow.items()})
         oracle.assert_attention(attend(backend, case | narrow | {"k_scale": k_scale}), expected)
+
+
+@pytest.mark.parametrize(
+    ("build", "settings"), [(mla_case, {"page": 3}), (mla_case, {"page": 8, "heads": 16}), (listed, {"rope": 0})]
+)
+def test_float8_on_small_pages_or_without_a_rope_part(backend, build, settings):
+    for case in cases(build, cache_dtype=F8, **settings):
+        check_attention(backend, case)
+
+
+@each_kernel
+def test_float8_beside_queries_of_any_size(backend, heads):
+    """They become float16. No head may lose by another's size, nor by its NaN."""
+    case = mla_case([700, 65], **WIDE | {"heads": heads, "cache_dtype": F8})
+    for name in ("q_nope", "q_rope"):
+        case[name][:, 0] *= 2.0**40
+        case[name][:, 1] *= 2.0**-40
+        case[name][:, 2] = 0
+    expected = expected_of(case)
+    case["q_nope"][:, -1, 7] = math.nan
+    out, lse = attend(backend, case)
+    assert out[:, -1].isnan().all()
+    oracle.assert_attention((out[:, :-1], lse[:, :-1]), oracle.Attention(*(x[:, :-1] for x in expected)))
 
 
 @each_kernel

@@ -34,7 +34,7 @@ def prefill_case(**settings):
         (lambda: attention_case([40, 7], d=128), "attend_shares", "attend_shares"),
         (lambda: wide_mla_case([40, 7], heads=32), "mla_few_heads", "attend_shares"),
         (lambda: wide_mla_case([40, 7], heads=64), "mla", "attend_shares"),
-        (lambda: wide_mla_case([40, 7], heads=16, cache_dtype=F8), "mla_few_heads", "attend_shares"),
+        (lambda: wide_mla_case([40, 7], heads=16, cache_dtype=F8), "mla_float8", "attend_shares"),
         (lambda: sparse_case([40, 7], heads=16, latent=512, rope=64), "mla_few_heads", "attend_lists"),
         (lambda: sparse_case([40, 7], heads=40, latent=512, rope=64), "mla", "attend_lists"),
         (lambda: wide_mla_case([40, 7], [2, 2], heads=16), "mla", "attend_tiles"),

@@ -116,7 +116,7 @@ def _source(kernel: Any, signature: Signature) -> Any:
         arguments[kernel.arg_names[i]], fixed[i,] = "constexpr", None
     for name, (element, box) in zip(kernel.arg_names[4:], signature.maps, strict=False):
         bits = tl.dtype(element).primitive_bitwidth
-        layout = NVMMASharedLayout(box[-1] * bits // 8, bits, rank=len(box))
+        layout = NVMMASharedLayout(box[-1] * bits // 8 & -32, bits, rank=len(box))  # rows of 16 bytes have no swizzle
         arguments[name] = f"tensordesc<{element}{list(box)},{layout!r}>"
     return GluonASTSource(kernel, arguments, fixed, hints)
 

@@ -1,8 +1,8 @@
 """Prefill and MLA for sm_90, in Triton's Gluon dialect.
 
 A call is three launches. `work_list` orders the batch and decides what to split; one persistent program an SM
-(`prefill`, `mla` or `mla_few_heads`) then works through that list; `join` joins what was split. Sparse MLA needs no
-work list.
+(`prefill`, `mla`, `mla_few_heads` or `mla_float8`) then works through that list; `join` joins what was split. Sparse
+MLA needs no work list.
 """
 
 WIDEST_HEAD = 512  # of Q and K: a tile of wider ones would not leave room in shared memory

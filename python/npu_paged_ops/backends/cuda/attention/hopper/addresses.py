@@ -8,21 +8,21 @@ from .tiles import Tile
 
 
 @gluon.constexpr_function
-def _mirrors(size: int, overlapping: bool) -> bool:
-    return overlapping and size in (72, 88)
+def _mirrors(size: int, box: int, float8_stages: int) -> bool:
+    return box > 1 and size in ((80,) if float8_stages else (72, 88))
 
 
 @gluon.jit
 def column_start(channel: gl.tensor, WIDTH: gl.constexpr, SIZE: gl.constexpr, tile: Tile, C: gl.constexpr) -> gl.tensor:
     """Where the WIDTH channels that stand for those from `channel` begin, in a head of SIZE.
 
-    TMA is slow to pad a box, so with `C.overlapping` the last ones end where the head does, and repeat some others. It
-    is as slow to start one in the middle of a 32-byte sector, where every other head of 72 or 88 starts. Those heads
-    count from their ends, so that only their narrow tails start there.
+    TMA is slow to pad a box, so its last ones end where the head does, and repeat some others. It is as slow to start
+    one in the middle of a 32-byte sector, where every other head of 80, 144 or 176 bytes starts. Those heads count from
+    their ends, so that only their narrow tails start there.
     """
-    if C.overlapping and SIZE > WIDTH and SIZE % WIDTH != 0:
+    if C.box > 1 and SIZE > WIDTH and SIZE % WIDTH != 0:
         channel = gl.where(channel > SIZE - WIDTH, SIZE - WIDTH, channel)
-    if _mirrors(SIZE, C.overlapping):
+    if _mirrors(SIZE, C.box, C.float8_stages):
         channel = gl.where(tile.kv_head % 2 == 0, channel // 8, (SIZE - WIDTH - channel) // 8) * 8  # visibly aligned
     return channel
 
@@ -30,7 +30,7 @@ def column_start(channel: gl.tensor, WIDTH: gl.constexpr, SIZE: gl.constexpr, ti
 @gluon.jit
 def is_new(channels: gl.tensor, column: gl.tensor, SIZE: gl.constexpr, tile: Tile, C: gl.constexpr) -> gl.tensor:
     """Which of the channels from a `column_start` are in the head, and repeat none of an earlier column's."""
-    if _mirrors(SIZE, C.overlapping):
+    if _mirrors(SIZE, C.box, C.float8_stages):
         channels = gl.where(tile.kv_head % 2 == 0, channels, SIZE - 1 - channels)
     return gl.max_constancy((channels >= column) & (channels < SIZE), [1, 8])
 

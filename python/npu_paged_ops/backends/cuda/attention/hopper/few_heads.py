@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ...common import LOG2E, Pointers, Strides, begin, exp, finite, float16_range
+from ...common import LOG2E, Pointers, Strides, begin, exp, finite
 from ..problem import Numbers
 from ..visibility import visible
 from . import latents
@@ -23,17 +23,17 @@ from .addresses import row_pointers
 from .latents import HALF, ROPE, Found, Half, Latents
 from .lists import schedule_either
 from .loaders import stream_boxes
-from .results import end_leg, finish_rows, write_output, write_piece
+from .results import finish_rows, write_output, write_piece
 from .rings import Ring, new_buffers, publish, release
 from .scheduler import schedule
 from .softmax import mma_layout, per_row
-from .tiles import LEG_KEYS, Tile, Tiles, hold_tile, let_go, new_tiles, reread_tile, take_tile
+from .tiles import Tile, Tiles, hold_tile, let_go, new_tiles, reread_tile, take_tile
 from .warps import uniform
 
 
 @gluon.jit
-def _load_queries(t: Pointers, s: Strides, tile: Tile, targets: gl.tuple, C: gl.constexpr) -> gl.tensor:
-    """Fills the latent's halves and the rope part. Returns each head's factor of q.k."""
+def _load_queries(t: Pointers, s: Strides, tile: Tile, targets: gl.tuple, C: gl.constexpr) -> None:
+    """Fills the latent's halves and the rope part."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     rows, channels = gl.arange(0, C.rows, gl.SliceLayout(1, layout)), gl.arange(0, HALF, gl.SliceLayout(0, layout))
     pointers, exists = row_pointers(t.query, s.query, tile, rows, C)
@@ -42,18 +42,9 @@ def _load_queries(t: Pointers, s: Strides, tile: Tile, targets: gl.tuple, C: gl.
     if t.q_rope is not None:
         ropes = row_pointers(t.q_rope, s.q_rope, tile, rows, C)[0]
         parts += (gl.load(ropes + gl.arange(0, ROPE, gl.SliceLayout(0, layout))[None, :], exists, 0.0),)
-
-    factor = gl.full([C.rows], 1.0, gl.float32, gl.SliceLayout(0, mma_layout(C.rows)))
-    if C.recast:
-        largest = gl.zeros([C.rows], gl.float32, gl.SliceLayout(1, layout))
-        for i in gl.static_range(len(parts)):
-            largest = gl.maximum(largest, gl.max(gl.abs(parts[i].to(gl.float32)), 1))
-        up, down = float16_range(largest)
-        factor = gl.convert_layout(down, factor.type.layout)
     for i in gl.static_range(len(parts)):
-        targets[i].store((parts[i].to(gl.float32) * up[:, None]).to(gl.float16) if C.recast else parts[i])
+        targets[i].store(parts[i])
     publish()
-    return factor * tile.factor_bits.to(gl.float32, bitcast=True)
 
 
 @gluon.jit
@@ -68,15 +59,6 @@ def _add_values(
     acc: gl.tensor, decay: gl.tensor, values: gl.shared_memory_descriptor, p: gl.shared_memory_descriptor
 ) -> gl.tensor:
     return hopper.warpgroup_mma(values.permute([1, 0]), p, acc * decay[None, :], is_async=True)
-
-
-@gluon.jit
-def _end_leg(
-    t: Pointers, n: Numbers, acc: gl.tensor, decay: gl.tensor, channel: gl.constexpr, resumes: gl.tensor,
-    goes_on: gl.tensor, C: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    by_head = end_leg(t, n, acc.permute([1, 0]), decay, channel, resumes, goes_on, C)
-    return gl.convert_layout(by_head.permute([1, 0]), acc.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -95,16 +77,16 @@ def _write(
 def _attend(
     t: Pointers, s: Strides, n: Numbers, tiles: Tiles, kv: Latents, found: Found, buffers: gl.tuple, C: gl.constexpr
 ) -> None:
-    LEG: gl.constexpr = LEG_KEYS // C.keys
     BOOST: gl.constexpr = 0.0 if C.bfloat16 else 15.0  # log2; so that float16 does not flush small weights to 0
     layout: gl.constexpr = mma_layout(C.rows)
     zeros, keys = gl.zeros([C.keys, C.rows], gl.float32, layout), gl.arange(0, C.keys, gl.SliceLayout(1, layout))
     q_halves, q_rope, p_buffer = buffers
     tile, index, item = hold_tile(tiles, 0), 0, 0
     while tile.steps > 0:
-        factor = _load_queries(t, s, tile, (q_halves.index(0), q_halves.index(1), q_rope.index(0)), C)
+        _load_queries(t, s, tile, (q_halves.index(0), q_halves.index(1), q_rope.index(0)), C)
         left, right = gl.zeros([HALF, C.rows], gl.float32, layout), gl.zeros([HALF, C.rows], gl.float32, layout)
-        peak, leg_decay, totals, item = gl.full_like(factor, -math.inf), gl.full_like(factor, 1.0), zeros, uniform(item)
+        peak, totals = gl.full([C.rows], -math.inf, gl.float32, gl.SliceLayout(0, layout)), zeros
+        factor, item = tile.factor_bits.to(gl.float32, bitcast=True), uniform(item)
 
         for step in range(tile.steps):
             zero = item >> 31  # not visibly constant: hoisted from the loop, the descriptors would spill
@@ -121,7 +103,7 @@ def _attend(
             scores = hopper.warpgroup_mma_wait(0, [scores])
 
             # A plain product would be fused into the subtraction of its own maximum.
-            scores = gl.where(seen[:, None], gl.fma(scores, factor[None, :], 0.0), -math.inf)
+            scores = gl.where(seen[:, None], gl.fma(scores, factor, 0.0), -math.inf)
             new_peak = gl.maximum(peak, gl.max(scores, 0))
             weights = gl.exp2(gl.fma(scores - finite(new_peak)[None, :], LOG2E, BOOST))
             p = p_buffer.index(zero).permute([1, 0])
@@ -130,22 +112,17 @@ def _attend(
             decay = exp(peak - finite(new_peak))
             right = _add_values(right, decay, kv.right.data.index(right_slot), p)
             left = _add_values(left, decay, kv.left.data.index(slot), p)
-            peak, leg_decay, totals = new_peak, leg_decay * decay, totals * decay[None, :] + weights
+            peak, totals = new_peak, totals * decay[None, :] + weights
             right = hopper.warpgroup_mma_wait(1, [right])
             release(kv.right, right_slot, True)
             left = hopper.warpgroup_mma_wait(0, [left])
             release(kv.left, slot, True)
             item += 1
-            if C.recast:  # as in `mla`
-                if (tile.steps > LEG) & ((step % LEG == LEG - 1) | (step == tile.steps - 1)):
-                    left = _end_leg(t, n, left, leg_decay, 0, step >= LEG, step < tile.steps - 1, C)
-                    right = _end_leg(t, n, right, leg_decay, HALF, step >= LEG, step < tile.steps - 1, C)
-                    leg_decay = gl.full_like(leg_decay, 1.0)
 
         tile, unit = reread_tile(tiles, index), gl.full_like(peak, 2.0**-BOOST)
-        factor = finish_rows(t, s, n, tile, 0, (peak, gl.sum(totals, 0) * unit, unit), C)
-        _write(t, s, tile, left, factor, 0, C)
-        _write(t, s, tile, right, factor, HALF, C)
+        norm = finish_rows(t, s, n, tile, 0, (peak, gl.sum(totals, 0) * unit, unit), C)
+        _write(t, s, tile, left, norm, 0, C)
+        _write(t, s, tile, right, norm, HALF, C)
         let_go(tiles, index)
         index += 1
         tile = hold_tile(tiles, index)

@@ -1,7 +1,7 @@
-"""MLA's loader for what TMA cannot bring: listed keys, small pages and float8. It has three parts.
+"""MLA's loader for what TMA cannot bring: listed keys, small pages, and float8 that has scales or a wider rope part.
 
 `find_slots` turns each KV tile into 64 slots of the cache, and `gather` copies those rows, a half of the channels at a
-time. Float8 lands in the back of its own buffer, and is widened in place.
+time. Such float8 lands in the back of a 16-bit buffer, and `widen_half` converts it in place.
 """
 
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from .rings import (
     new_barriers,
     new_buffers,
     new_ring,
+    panels,
     publish,
     row_width,
     signal,
@@ -35,7 +36,7 @@ HALF, ROPE = gl.constexpr(256), gl.constexpr(64)
 LEFT_SLOTS, _RIGHT_SLOTS = gl.constexpr(3), gl.constexpr(2)
 _GATHERED = gl.constexpr(65)  # arrivals: each lane's copies, and one signal that passes on what `find_slots` wrote
 _KEYS = gl.constexpr(64)  # in a KV tile
-_LEAD = gl.constexpr(4)  # of `find_slots` on the scores, in KV tiles: its own, `gather`'s, and the right half's two
+_LEAD = gl.constexpr(8)  # of `find_slots` on the scores, in KV tiles: its own, `gather`'s, and a ring of up to six
 
 
 class Found(NamedTuple):
@@ -74,6 +75,16 @@ def new_latents(LEFT_READERS: gl.constexpr, C: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def new_float8_halves(C: gl.constexpr) -> gl.tuple:
+    """For `mla_float8`. Each half is freed by itself, but they are full together."""
+    full = new_barriers(C.stages, 2 * (_GATHERED if C.box == 1 else 1))
+    left = Ring(new_buffers(gl.float8e4nv, [C.stages, _KEYS, HALF]), full, new_barriers(C.stages, 1))
+    right = Ring(new_buffers(gl.float8e4nv, [C.stages, _KEYS, HALF]), full, new_barriers(C.stages, 1))
+    ropes = Ring(new_buffers(gl.float8e4nv, [C.stages, _KEYS, ROPE]), full, left.empty)
+    return Half(left, ropes), Half(right, ropes)
+
+
+@gluon.jit
 def wait_for_keys(ring: Ring, item: gl.tensor, C: gl.constexpr) -> gl.tensor:
     slot = wait_full(ring, item)
     if C.box == 1 and not C.widened:  # wgmma sees what cp.async wrote only after a fence
@@ -103,9 +114,9 @@ def landing(t: Pointers, ring: Ring, ropes: gl.shared_memory_descriptor, landed:
 
 @gluon.jit
 def _back(half: Half, slot: gl.tensor) -> gl.shared_memory_descriptor:
-    """Where a slot's rows land: all of it, or for float8 its second half."""
+    """Where a slot's rows land: all of it, or its second half if they are to be widened."""
     data = half.latents.data
-    if data.dtype == gl.float8e4nv:
+    if panels(half.latents) > 1:
         data = reinterpret(data, data.dtype, [data.shape[0] // 2, _KEYS, HALF], swizzled(data.dtype))
         slot = 2 * slot + 1
     return data.index(slot)
@@ -172,9 +183,8 @@ def is_kept(bits: gl.tuple, keys: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def hide_skipped(scores: gl.tensor, bits: gl.tuple) -> gl.tensor:
+def hide_skipped(scores: gl.tensor, bits: gl.tuple, keys: gl.tensor) -> gl.tensor:
     if uniform(bits[0] & bits[1]) != -1:
-        keys = gl.arange(0, _KEYS, gl.SliceLayout(0, scores.type.layout))[None, :]
         scores = gl.where(is_kept(bits, keys), scores, float("-inf"))
     return scores
 
@@ -187,7 +197,7 @@ def _gather(
     """Copies SIZE channels of each slot. A row that is skipped becomes zeros."""
     WIDTH: gl.constexpr = target.shape[1]
     EACH: gl.constexpr = min(row_width(target.dtype) // 8, WIDTH)  # channels a lane: 16 bytes, or all
-    ACROSS: gl.constexpr = min(WIDTH // EACH, 8)
+    ACROSS: gl.constexpr = 1 if EACH == WIDTH else 8
     layout: gl.constexpr = gl.BlockedLayout([1, EACH], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
     slots = gl.convert_layout(slots, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
     channels, rows = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :], slots.to(gl.uint32)

@@ -7,7 +7,7 @@ from ...common import Pointers, Strides, at2
 from ..problem import Numbers, paged_length, queries_of
 from ..results import notes
 from .rings import WARP
-from .scheduler import factor_bits, post_and_wait, schedule
+from .scheduler import factor_bits, post_tile, schedule
 from .tiles import Tile, Tiles, post
 from .warps import uniform
 from .work_list import JOIN, JOIN_ROWS, JOINED, JOINS
@@ -76,8 +76,7 @@ def schedule_lists(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.cons
             gl.where(high > low, places, 0), token * C.group * n.splits + split, n.splits, 0,
             factor_bits(t, s, n, item * 0), 0, seen, 0, 0, 0, 0,
         )  # fmt: skip
-        post_and_wait(tiles, posted, tile)
-        posted += 1
+        posted = post_tile(tiles, posted, tile, C)
     post(tiles, posted, (0,))
 
 

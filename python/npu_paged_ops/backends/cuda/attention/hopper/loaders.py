@@ -135,7 +135,8 @@ def _fill(
     if landed is not None:
         if dirty:
             mbarrier.wait(arrived, cleaned & 1)
-            _clean(ring.data.index(slot), head, tail, C)
+            for b in gl.static_range(panels(ring)):
+                _clean(panel_of(ring, slot, b), head, tail, C)
             if beside is not None and t.rope_cache is None:
                 _clean(beside[1].index(slot), head, tail, C)
             publish()
@@ -155,6 +156,7 @@ def stream_boxes(
     `beside` is None, or a second (cache, buffers) that fills with the first ring: MLA's rope part, or a head's tail.
     An unpaged rope part has no buffers: it is the ring's last panel.
     """
+    IN_FLIGHT: gl.constexpr = 16 // cache.dtype.primitive_bitwidth
     tile, index, item, cleaned = take_tile(tiles, 0), 0, 0, gl.to_tensor(0)
     while tile.steps > 0:
         upcoming = _find_boxes(t, s, n, tile, tile.last_kv_tile, VALUES, C)
@@ -165,9 +167,9 @@ def stream_boxes(
             kv_tile, before = tile.last_kv_tile - step, cleaned
             boxes, upcoming = upcoming, _find_boxes(t, s, n, tile, kv_tile - 1, VALUES, C)
             for i in gl.static_range(len(rings)):
-                # One such wide tile in flight an SM saturates memory. With more, some SMs run ahead and others lag.
+                # 72 KB in flight an SM saturates memory. With more, some SMs run ahead and others lag.
                 if len(rings) > 1:
-                    wait_full(rings[i], item - 1, step > 0)
+                    wait_full(rings[i], item - IN_FLIGHT, step >= IN_FLIGHT)
                 cleaned = _fill(
                     t, n, rings[i], item, cache, channel + i * rings[i].data.shape[2], None if i else beside, boxes,
                     tile, kv_tile, None if landed is None else landed[i], before, C,
@@ -184,13 +186,16 @@ def _gather(
 ) -> None:  # fmt: skip
     """A row whose page is not in the cache becomes zeros."""
     WIDTH: gl.constexpr = row_width(ring.data.dtype)
+    RUNS: gl.constexpr = C.keys // _GATHERED_ROWS
     layout: gl.constexpr = gl.BlockedLayout([_GATHERED_ROWS // 4, WIDTH // 8], [4, 8], [1, 1], [1, 0])
     rows = gl.arange(0, _GATHERED_ROWS, gl.SliceLayout(1, layout))
     channels = channel + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
     head = at(cache, strides[2:], tile.kv_head) + channels
-    runs = reinterpret(pages, gl.uint32, [C.keys // _GATHERED_ROWS, _GATHERED_ROWS], PLAIN)
-    for i in range(rolled(C.keys // _GATHERED_ROWS)):
-        ids = runs.index(i).load(gl.SliceLayout(1, layout))
+    runs = reinterpret(pages, gl.uint32, [RUNS, _GATHERED_ROWS], PLAIN)
+    upcoming = runs.index(0).load(gl.SliceLayout(1, layout))
+    for i in range(rolled(RUNS)):
+        # A read of shared memory waits for the copies before it, so it is made a turn early.
+        ids, upcoming = upcoming, runs.index((i + 1) & (RUNS - 1)).load(gl.SliceLayout(1, layout))
         keys = (rows if _GATHERED_ROWS % C.page == 0 else kv_tile * C.keys + i * _GATHERED_ROWS + rows).to(gl.uint32)
         pointers = at(at(head, strides, ids[:, None]), strides[1:], keys[:, None] % C.page)
         owned = (ids <= last_block.to(gl.uint32))[:, None]
@@ -229,9 +234,19 @@ def stream_rows(
 
 
 @gluon.jit
+def _narrow_columns(
+    ring: Ring, slot: gl.tensor, j: gl.constexpr, RUN: gl.constexpr, i: gl.tensor
+) -> gl.shared_memory_descriptor:
+    """`column_runs` of 64 channels."""
+    EACH: gl.constexpr = min(ring.data.shape[2] // 64, 2)
+    return column_runs(ring, slot, j // EACH, RUN, i).slice(j % EACH * 64, 64, dim=1)
+
+
+@gluon.jit
 def _widen_tile(
-    narrow: Ring, wide: Ring, tails: gl.shared_memory_descriptor, item: gl.tensor, VALUES: gl.constexpr, C: gl.constexpr
-) -> None:
+    narrow: Ring, narrow_tails: gl.tuple, wide: Ring, tails: gl.shared_memory_descriptor, item: gl.tensor,
+    VALUES: gl.constexpr, C: gl.constexpr,
+) -> None:  # fmt: skip
     COLUMNS: gl.constexpr = panels(wide) * wide.data.shape[2] // 64
     RUN: gl.constexpr = 64 if COLUMNS <= 2 else 32  # rows; a thread holds up to 64 bytes of them
     layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1])
@@ -239,13 +254,15 @@ def _widen_tile(
     for i in range(C.keys // RUN):
         columns: gl.tuple = ()
         for j in gl.static_range(COLUMNS):
-            columns += (column_runs(narrow, source, j // 2, RUN, i).slice(j % 2 * 64, 64, dim=1).load(layout),)
+            columns += (_narrow_columns(narrow, source, j, RUN, i).load(layout),)
         for j in gl.static_range(COLUMNS):
             x = columns[j].to(gl.float16)
             column_runs(wide, target, j, RUN, i).store(regrouped(x, 4) if VALUES else x)
     if tails is not None:
-        WIDTH: gl.constexpr = tails.shape[2]
-        tail = panel_of(narrow, source, 0).slice(64, WIDTH, dim=1)
+        if C.box > 1:
+            tail = narrow_tails[0].index(source)
+        else:
+            tail = panel_of(narrow, source, 0).slice(64, gl.constexpr(tails.shape[2]), dim=1)
         by_row: gl.constexpr = gl.BlockedLayout([1, 16], [32, 1], [4, 1], [0, 1])
         tails.index(target).store(tail.load(by_row).to(gl.float16))
     publish()
@@ -257,8 +274,8 @@ def _widen_tile(
 def widen(tiles: Tiles, k: gl.tuple, v: gl.tuple, C: gl.constexpr) -> None:
     """A role of four warps. It turns float8 tiles into float16, which holds each value exactly.
 
-    `k` and `v` are each the float8 ring, the float16 one, and its tails. V's channels are `regrouped`, for the sake of
-    the output's stores.
+    `k` and `v` are each the float8 ring and the float16 one, with their tails. V's channels are `regrouped`, for the
+    sake of the output's stores.
     """
     steps, index, item = take_tile(tiles, 0).steps, 0, 0
     while steps > 0:

@@ -24,12 +24,12 @@ from .latents import HALF, LEFT_SLOTS, ROPE, Found, Half
 from .lists import schedule_either
 from .loaders import stream_boxes
 from .queries import load_mla_queries
-from .results import end_leg, finish_rows, write_output, write_piece
+from .results import finish_rows, write_output, write_piece
 from .rings import PLAIN, Ring, new_barriers, new_buffers, publish, release, signal, slot_of, wait
 from .scheduler import schedule
 from .scores import adjust, clear_steps, factors
 from .softmax import mma_layout
-from .tiles import LEG_KEYS, ROWS, Tiles, hold_tile, let_go, new_tiles, reread_tile
+from .tiles import ROWS, Tiles, hold_tile, let_go, new_tiles, reread_tile
 from .warps import any_in_warp, declare_vote, uniform
 
 
@@ -55,12 +55,13 @@ def _score(
     t: Pointers, s: Strides, n: Numbers, rings: _Rings, q_right: gl.shared_memory_descriptor,
     q_rope: gl.shared_memory_descriptor, found: Found, C: gl.constexpr,
 ) -> None:  # fmt: skip
-    zeros = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
+    layout: gl.constexpr = mma_layout(C.keys)
+    zeros = gl.zeros([ROWS, C.keys], gl.float32, layout)
     tile, index, item = hold_tile(rings.tiles, 0), 0, 0
     while tile.steps > 0:
         zero = uniform(0)  # not visibly constant: hoisted from a loop, the queries' addresses would spill
-        q_left, down = load_mla_queries(t, s, tile, q_right.index(zero), q_rope.index(zero), C)
-        f = factors(t, s, n, tile, 0, down if C.recast else None, C)
+        q_left = load_mla_queries(t, s, tile, q_right.index(zero), q_rope.index(zero), C)
+        f = factors(t, s, n, tile, 0, None, C)
         sums = softmax.no_sums(zeros, f.score, C)
         masked_steps, item = clear_steps(t, n, tile, 0, C)[0], uniform(item)
         slot = item * 0
@@ -79,7 +80,7 @@ def _score(
             kept = latents.kept_bits(found, item) if t.indices is not None else None
             scores = hopper.warpgroup_mma_wait(0, [scores])
             if t.indices is not None:
-                scores = latents.hide_skipped(scores, kept)
+                scores = latents.hide_skipped(scores, kept, gl.arange(0, C.keys, gl.SliceLayout(0, layout))[None, :])
             elif step < masked_steps:
                 kv_tile = tile.last_kv_tile - step
                 scores = adjust(t, s, n, scores, f, reread_tile(rings.tiles, index), 0, kv_tile, True, C)
@@ -112,7 +113,6 @@ def _release(rings: _Rings, item: gl.tensor, pred: gl.tensor, RIGHT: gl.constexp
 def _accumulate(
     t: Pointers, s: Strides, n: Numbers, rings: _Rings, half: Half, RIGHT: gl.constexpr, C: gl.constexpr
 ) -> None:
-    LEG: gl.constexpr = LEG_KEYS // C.keys
     layout: gl.constexpr = mma_layout(HALF // 2)  # ptxas refuses a wider wgmma in a program of 16 warps
     per_row: gl.constexpr = gl.SliceLayout(1, layout)
     ring = rings.right if RIGHT else rings.left
@@ -120,7 +120,7 @@ def _accumulate(
     steps, index, item = hold_tile(rings.tiles, 0).steps, 0, 0
     while steps > 0:
         item = uniform(item)
-        acc, leg_decay = gl.zeros([ROWS, HALF], gl.float32, layout), gl.full([ROWS], 1.0, gl.float32, per_row)
+        acc = gl.zeros([ROWS, HALF], gl.float32, layout)
         if C.widened and not RIGHT:  # its P V waits for the next KV tile's scores, so it widens one ahead
             latents.widen_half(t, half, ring, rings.ropes, item, RIGHT, C)
         for step in range(steps):
@@ -129,16 +129,12 @@ def _accumulate(
             slot = wait(ready, item, 0, True)
             decay = rings.decays.index(slot).load(per_row)
             if any_in_warp(decay != 1):
-                acc, leg_decay = acc * decay[:, None], leg_decay * decay
+                acc *= decay[:, None]
             values = ring.data.index(slot_of(ring.full, item))
             pending = hopper.warpgroup_mma(rings.ropes.index(slot), values, acc, is_async=True)
             acc = hopper.warpgroup_mma_wait(0, [pending])
             _release(rings, item, step < steps - 1, RIGHT)
             item += 1
-            if C.recast:  # the result's rounding to bfloat16 leaves no room for the truncation of a long sum
-                if (steps > LEG) & ((step % LEG == LEG - 1) | (step == steps - 1)):
-                    acc = end_leg(t, n, acc, leg_decay, RIGHT * HALF, step >= LEG, step < steps - 1, C)
-                    leg_decay = gl.full_like(leg_decay, 1.0)
 
         tile = reread_tile(rings.tiles, index)
         acc *= rings.norms.index(slot_of(ready, item - 1)).load(per_row)[:, None]

@@ -4,7 +4,7 @@ from dataclasses import fields
 
 from npu_paged_ops.ops.attention import AttentionProblem
 
-from ...runtime.driver import SWIZZLE_BYTES, Boxes
+from ...runtime.driver import Boxes
 from ...runtime.gpu import Gpu
 from ...runtime.plan import Kernel, Plan, Work
 from ...settings import cdiv
@@ -14,6 +14,7 @@ from . import work_list
 from .few_heads import mla_few_heads
 from .join import join_work
 from .mla import mla
+from .mla_float8 import mla_float8
 from .prefill import prefill
 from .settings import HopperConstants, choose
 from .tiles import LEG_KEYS
@@ -29,8 +30,8 @@ def _maps(call: AttentionProblem, c: HopperConstants) -> list[tuple[str, Boxes]]
         return []
     names = ("key_cache", "rope_cache" if call.is_mla else "value_cache") if call.key is None else ("key", "value")
     rows = (1, c.box, 1) if call.key is None else (c.box, 1)
-    widths = [SWIZZLE_BYTES // call.key_cache.itemsize] * 2
-    if (c.key_tail or c.value_tail) and not c.float8_stages:
+    widths = [128 if (x := getattr(call, name)).itemsize == 1 and x.shape[-1] % 128 == 0 else 64 for name in names]
+    if c.key_tail or c.value_tail:
         widths += [c.key_tail or 16, c.value_tail or 16]
     boxes = list(zip(names * 2, widths, strict=False))
     if call.key_rope is not None:
@@ -40,7 +41,7 @@ def _maps(call: AttentionProblem, c: HopperConstants) -> list[tuple[str, Boxes]]
 
 def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     c = choose(call, Constants.of(call, gpu))
-    kernel = prefill if not call.is_mla else mla if c.rows == 64 else mla_few_heads
+    kernel = prefill if not call.is_mla else mla_float8 if c.stages else mla if c.rows == 64 else mla_few_heads
     # L2 hints lengthen a gather, which would cost prefill and sparse `mla` up to 7%.
     may_stream = c.box > 1 or (call.is_mla and (call.indices is None or c.rows < 64))
     attend = Kernel(kernel, c, warps=4, maps=_maps(call, c), may_stream=may_stream)
@@ -58,13 +59,13 @@ def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
 
 def _scratch_floats(n: dict[str, int], most_keys: int, c: HopperConstants, gpu: Gpu) -> int:
     """The pieces, the work list, and the sums of each program's earlier legs."""
-    has_legs = (c.leg_steps or c.recast) and most_keys > LEG_KEYS.value
+    has_legs = c.leg_steps and most_keys > LEG_KEYS.value
     legs = gpu.sms * c.rows * (c.value_width + c.value_tail + 2) if has_legs else 0
     return piece_floats(n["pieces"], c.dv) + work_list.ENTRIES.value + (n["batch"] + 1) * work_list.ENTRY.value + legs
 
 
 def _sparse(kernels: list[Kernel], c: HopperConstants, gpu: Gpu) -> Schedule:
-    join_cost = c.piece_cost * (1 + min(c.group, c.rows) / c.rows)  # half of it is the same for any rows
+    join_cost = (c.rows + min(c.group, c.rows)) / 16  # in steps; half of it is the same for any heads
 
     def work(n: dict[str, int]) -> Work:
         rows, tiles, steps = n["query_rows"], n["tokens"] * cdiv(c.group, c.rows), cdiv(n["list_size"], c.keys)

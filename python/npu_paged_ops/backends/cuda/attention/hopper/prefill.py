@@ -22,12 +22,13 @@ from . import operand, softmax
 from .addresses import first_value_channel, regrouped
 from .loaders import stream_boxes, stream_rows, widen
 from .queries import hold_queries, recast_queries, stream_queries
-from .results import finish_rows, join_legs, write_output, write_piece
+from .results import add_legs, finish_rows, weigh_legs, write_output, write_piece
 from .rings import (
     PLAIN,
     Ring,
     new_barriers,
-    new_tails,
+    new_buffers,
+    new_ring,
     new_tile_ring,
     panel_of,
     panels,
@@ -37,7 +38,7 @@ from .rings import (
     wait_full,
 )
 from .scheduler import schedule
-from .scores import Factors, adjust, clear_steps, factors
+from .scores import Factors, adjust, await_bias, clear_steps, factors, touch_bias
 from .softmax import Sums, mma_layout
 from .tiles import ROWS, Tile, Tiles, hold_tile, new_tiles, reread_tile
 from .warps import declare_vote
@@ -50,7 +51,7 @@ class _Rings(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
-    k_tails: gl.shared_memory_descriptor  # see `new_tails`; or None
+    k_tails: gl.shared_memory_descriptor  # beside each slot, a head's last 16 or 32 channels; or None
     v_tails: gl.shared_memory_descriptor
 
 
@@ -72,7 +73,7 @@ def _without_padding(panel: gl.shared_memory_descriptor, C: gl.constexpr) -> gl.
     """Of the last panel of Q or K."""
     if C.d % 64 != 0 and C.d % 64 <= 32:
         WIDTH: gl.constexpr = 16 if C.d % 64 <= 16 else 32
-        panel = panel.slice(64 - WIDTH if C.overlapping and C.d > 128 else 0, WIDTH, dim=1)
+        panel = panel.slice(64 - WIDTH if C.box > 1 and C.d > 128 else 0, WIDTH, dim=1)
     return panel
 
 
@@ -108,10 +109,15 @@ def _await_values(pending: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _multiply(
-    rings: _Rings, queries: gl.tuple, p: gl.tensor, acc: gl.tuple, keep_acc: gl.tensor, item: gl.tensor,
-    has_k: gl.tensor, has_v: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr,
+    t: Pointers, s: Strides, n: Numbers, f: Factors, rings: _Rings, tile: Tile, queries: gl.tuple, previous: gl.tuple,
+    first_item: gl.tensor, step: gl.tensor, has_k: gl.tensor, has_v: gl.tensor, MASKED: gl.constexpr,
+    CONSUMER: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """This step's scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
+    """This step's adjusted scores, and the previous step's P V still in flight. Without K or V, that one is garbage."""
+    p, acc, keep_acc = previous
+    item, kv_tile = first_item + step, tile.last_kv_tile - step
+    if t.bias is not None:
+        touched = touch_bias(t, s, tile, CONSUMER * ROWS, kv_tile, C)
     if C.d > 192:  # not visibly constant: hoisted from the loops, the 16 descriptors of its queries would spill
         queries = (queries[0] + (item >> 31),)
     p = operand.as_operand(p, rings.q.data.dtype, acc[0])
@@ -126,7 +132,9 @@ def _multiply(
     _pass_turn(CONSUMER, C)
     scores = hopper.warpgroup_mma_wait(len(acc), [scores])
     release(rings.k, k_slot, has_k)
-    return scores, pending, v_slot
+    if t.bias is not None:
+        await_bias(touched, first_item)
+    return adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, kv_tile, MASKED, C), pending, v_slot
 
 
 @gluon.jit
@@ -154,8 +162,9 @@ def _steps(
     if not MASKED:
         p = operand.before_loop(p, item)
     for step in range(start, stop):
-        scores, pending, v_slot = _multiply(rings, queries, p, acc, step > 1, item + step, True, True, CONSUMER, C)
-        scores = adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, tile.last_kv_tile - step, MASKED, C)
+        scores, pending, v_slot = _multiply(
+            t, s, n, f, rings, tile, queries, (p, acc, step > 1), item, step, True, True, MASKED, CONSUMER, C
+        )
         scores, sums, decay, moved = softmax.follow(scores, sums, f.score, C)
         p, acc, sums = _weigh(f, rings, scores, sums, pending, v_slot, item, C)
         if moved:
@@ -180,8 +189,9 @@ def _optimistic_steps(
         scores = gl.zeros([ROWS, C.keys], gl.float32, mma_layout(C.keys))
         total_before, decay, goes_on, rescale = sums.total, sums.offset, gl.to_tensor(True), careful
         while goes_on:  # a loop of its own, so that the rare work costs it no branch
-            scores, pending, v_slot = _multiply(rings, queries, p, acc, step > 1, item + step, True, True, CONSUMER, C)
-            scores = adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, tile.last_kv_tile - step, False, C)
+            scores, pending, v_slot = _multiply(
+                t, s, n, f, rings, tile, queries, (p, acc, step > 1), item, step, True, True, False, CONSUMER, C
+            )
             moved = gl.to_tensor(False)
             if careful:
                 scores, sums, decay, moved = softmax.follow(scores, sums, f.score, C)
@@ -220,6 +230,18 @@ def _output_layout(dv: int, run: int) -> gl.DistributedLinearLayout:
     bits = run.bit_length() - 1
     registers, lanes = [*channels[:bits], *channels[bits + 2 :], rows[3]], channels[bits : bits + 2] + rows[:3]
     return gl.DistributedLinearLayout(registers, lanes, rows[4:], [], [64, dv])
+
+
+@gluon.jit
+def _join_legs(
+    t: Pointers, n: Numbers, tile: Tile, first_row: gl.constexpr, acc: gl.tuple, ended: gl.tuple, C: gl.constexpr
+) -> gl.tuple:
+    weight, old_weight, ended = weigh_legs(t, n, tile, first_row, ended, C)
+    acc = softmax.scaled(acc, weight)
+    joined: gl.tuple = ()
+    for i in gl.static_range(len(acc)):
+        joined += (add_legs(t, n, tile, first_row, i * C.value_width, acc[i], old_weight, C),)
+    return joined, ended
 
 
 @gluon.jit
@@ -270,8 +292,9 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
         f = factors(t, s, n, tile, CONSUMER * ROWS, down if C.recast else None, C)
 
         # This tile's first scores go with the previous tile's last P V.
-        scores, pending, v_slot = _multiply(rings, queries, p, acc, steps_before > 1, item, has_k, has_v, CONSUMER, C)
-        scores = adjust(t, s, n, scores, f, tile, CONSUMER * ROWS, tile.last_kv_tile, True, C)
+        scores, pending, v_slot = _multiply(
+            t, s, n, f, rings, tile, queries, (p, acc, steps_before > 1), item, 0, has_k, has_v, True, CONSUMER, C
+        )
         scores, sums = softmax.first_sums(scores, f.score, C)
         weights, sums = softmax.weigh(scores, sums, 0, EARLY_KEYS, f.score, C)
         if C.early_keys > 0:
@@ -284,7 +307,7 @@ def _attend(t: Pointers, s: Strides, n: Numbers, rings: _Rings, CONSUMER: gl.con
             ended = softmax.end(peak, total, f.score if t.k_scale is None and not C.recast else factor, C)
             finished = reread_tile(rings.tiles, index - 1)
             if C.leg_steps:
-                acc, ended = join_legs(t, n, finished, CONSUMER * ROWS, acc, ended, C)
+                acc, ended = _join_legs(t, n, finished, CONSUMER * ROWS, acc, ended, C)
             if C.leg_steps == 0 or finished.goes_on == 0:
                 _write(t, s, n, finished, acc, ended, CONSUMER, C)
 
@@ -325,6 +348,21 @@ def _load(
 
 
 @gluon.jit
+def _new_float8_ring(CHANNELS: gl.constexpr, SIZE: gl.constexpr, LOADERS: gl.constexpr, C: gl.constexpr) -> Ring:
+    """For CHANNELS of a head of SIZE. A gather puts the tail in the same 128 bytes, which TMA would be slow to pad."""
+    WIDTH: gl.constexpr = 128 if C.box == 1 or SIZE % 128 == 0 else 64
+    data = new_buffers(gl.float8e4nv, [C.float8_stages * ((CHANNELS + WIDTH - 1) // WIDTH), C.keys, WIDTH])
+    return new_ring(data, C.float8_stages, LOADERS, 1)
+
+
+@gluon.jit
+def _loaded_tails(tails: gl.shared_memory_descriptor, C: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Where TMA puts them."""
+    WIDTH: gl.constexpr = tails.shape[2]
+    return new_buffers(gl.float8e4nv, [C.float8_stages, C.keys, WIDTH]) if C.float8_stages else tails
+
+
+@gluon.jit
 def prefill(
     t: Pointers, s: Strides, n: Numbers, C: gl.constexpr, keys: gl.tensor, values: gl.tensor, key_tails: gl.tensor,
     value_tails: gl.tensor,
@@ -337,8 +375,8 @@ def prefill(
     k = new_tile_ring(dtype, C.stages, C.keys, 64 if C.key_tail else C.d, 1 if FLOAT8 else LOADERS, C.consumers)
     v = new_tile_ring(dtype, C.stages, C.keys, C.value_width, 1 if FLOAT8 else LOADERS, C.consumers)
     if FLOAT8:
-        loaded_k = new_tile_ring(gl.float8e4nv, C.float8_stages, C.keys, C.d, LOADERS, 1)
-        loaded_v = new_tile_ring(gl.float8e4nv, C.float8_stages, C.keys, C.value_width + C.value_tail, LOADERS, 1)
+        loaded_k = _new_float8_ring(64 if C.key_tail else C.d, C.d, LOADERS, C)
+        loaded_v = _new_float8_ring(C.value_width, C.dv, LOADERS, C)
     tiles = new_tiles(C.consumers + (4 if FLOAT8 else 3))
     if C.box == 1:
         k_own = gl.allocate_shared_memory(gl.int32, [C.keys], PLAIN)
@@ -347,13 +385,15 @@ def prefill(
         v_own = new_barriers(1, 1)
         k_own = v_own  # K needs none
     rings = _Rings(
-        tiles, q, k, v, new_tails(dtype, C.key_tail, C) if C.key_tail else None,
-        new_tails(dtype, C.value_tail, C) if C.value_tail else None,
+        tiles, q, k, v, new_buffers(dtype, [C.stages, C.keys, C.key_tail]) if C.key_tail else None,
+        new_buffers(dtype, [C.stages, C.keys, C.value_tail]) if C.value_tail else None,
     )  # fmt: skip
-    k_tails: gl.tuple = (key_tails, rings.k_tails) if C.key_tail and not FLOAT8 else ()
-    if t.key_rope is not None:
-        k_tails = (key_tails,)
-    v_tails = (value_tails, rings.v_tails) if C.value_tail and not FLOAT8 else ()
+    k_tails: gl.tuple = (key_tails,) if t.key_rope is not None else ()
+    v_tails: gl.tuple = ()
+    if C.key_tail and C.box > 1:
+        k_tails = key_tails, _loaded_tails(rings.k_tails, C)
+    if C.value_tail and C.box > 1:
+        v_tails = value_tails, _loaded_tails(rings.v_tails, C)
     hopper.fence_async_shared()
     begin(C)
 
@@ -363,7 +403,7 @@ def prefill(
         gl.warp_specialize([
             (_attend, (t, s, n, rings, 0, C)),
             (_attend, (t, s, n, rings, 1, C)),
-            (widen, (tiles, (loaded_k, k, rings.k_tails), (loaded_v, v, rings.v_tails), C)),
+            (widen, (tiles, (loaded_k, k_tails[1:], k, rings.k_tails), (loaded_v, v_tails[1:], v, rings.v_tails), C)),
             (_load, (t, s, n, tiles, keys, loaded_k, k_own, k_tails, False, C)),
             (_load, (t, s, n, tiles, values, loaded_v, v_own, v_tails, True, C)),
             (stream_queries, (t, s, tiles, q, C)),

@@ -4,12 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from ...common import Pointers, Strides, float16_range
-from ...runtime.gluon import barrier, gather_load
-from .addresses import column_start, is_new, row_pointers
-from .rings import Ring, column_runs, panel_of, panels, publish, row_width, wait_empty
+from ...common import LOG2E, Pointers, Strides, float16_range
+from ...runtime.gluon import barrier, gather_load, reinterpret
+from .addresses import column_start, is_new, regrouped, row_pointers
+from .rings import Ring, column_runs, panel_of, panels, publish, row_width, swizzled, wait_empty
 from .softmax import mma_layout, per_row
-from .tiles import ROWS, Tile, Tiles, take_tile
+from .tiles import ROWS, TINY_FACTOR, Tile, Tiles, take_tile
 from .warps import rolled
 
 _COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -45,27 +45,19 @@ def stream_queries(t: Pointers, s: Strides, tiles: Tiles, ring: Ring, C: gl.cons
 
 
 @gluon.jit
-def _recast(columns: gl.tuple, largest: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """Turns bfloat16 queries into float16 in place. Returns their `float16_range`, which takes in `largest`."""
+def recast_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Turns a consumer's bfloat16 queries into float16, in place and in `float16_range`. Returns what undoes that."""
     layout: gl.constexpr = mma_layout(64)
-    for j in gl.static_range(len(columns)):
-        q = columns[j].load(layout).to(gl.bfloat16, bitcast=True)
+    largest = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, layout))
+    for j in gl.static_range((C.d + 63) // 64):
+        q = column_runs(ring, slot, j, ROWS, 0).load(layout).to(gl.bfloat16, bitcast=True)
         largest = gl.maximum(largest, gl.max(gl.abs(q.to(gl.float32)), 1))
     up, down = float16_range(largest)
-    for j in gl.static_range(len(columns)):
-        q = columns[j].load(layout).to(gl.bfloat16, bitcast=True)
-        columns[j].store((q.to(gl.float32) * up[:, None]).to(gl.float16))
-    publish()
-    return up, gl.convert_layout(down, gl.SliceLayout(1, mma_layout(C.keys)), assert_trivial=True)
-
-
-@gluon.jit
-def recast_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """`_recast` for a consumer's queries. Returns the factor that undoes it."""
-    columns: gl.tuple = ()
     for j in gl.static_range((C.d + 63) // 64):
-        columns += (column_runs(ring, slot, j, ROWS, 0),)
-    return _recast(columns, gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, mma_layout(64))), C)[1]
+        column = column_runs(ring, slot, j, ROWS, 0)
+        column.store((column.load(layout).to(gl.bfloat16, bitcast=True).to(gl.float32) * up[:, None]).to(gl.float16))
+    publish()
+    return gl.convert_layout(down, gl.SliceLayout(1, mma_layout(C.keys)), assert_trivial=True)
 
 
 @gluon.jit
@@ -106,54 +98,59 @@ def hold_queries(ring: Ring, slot: gl.tensor, C: gl.constexpr) -> gl.tuple:
 def _tile_pointers(
     x: gl.tensor, strides: gl.tuple, tile: Tile, WIDTH: gl.constexpr, layout: gl.constexpr, C: gl.constexpr
 ) -> gl.tuple:
-    """`row_pointers` for [ROWS, WIDTH]."""
-    pointers, exists = row_pointers(x, strides, tile, gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
+    """`row_pointers` for [C.rows, WIDTH]."""
+    pointers, exists = row_pointers(x, strides, tile, gl.arange(0, C.rows, gl.SliceLayout(1, layout)), C)
     return pointers + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :], exists
-
-
-@gluon.jit
-def _gather_rows(
-    target: gl.shared_memory_descriptor, x: gl.tensor, strides: gl.tuple, tile: Tile, C: gl.constexpr
-) -> gl.tuple:
-    """Returns the target's columns."""
-    x = x.to(gl.pointer_type(target.dtype))
-    gather_load(target, *_tile_pointers(x, strides, tile, target.shape[1], _COPYING, C))
-    columns: gl.tuple = ()
-    for j in gl.static_range(target.shape[1] // 64):
-        columns += (target.slice(64 * j, 64, dim=1),)
-    return columns
 
 
 @gluon.jit
 def load_mla_queries(
     t: Pointers, s: Strides, tile: Tile, right: gl.shared_memory_descriptor, rope: gl.shared_memory_descriptor,
     C: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """Fills `right` and `rope`. Returns the left half as a wgmma operand, and the factor that undoes any `_recast`.
-
-    The sign of `k_scale` goes into all.
-    """
+) -> gl.tensor:  # fmt: skip
+    """Fills `right` and `rope`. Returns the left half as a wgmma operand."""
     HALF: gl.constexpr = right.shape[1]
-    columns = _gather_rows(right, t.query + HALF, s.query, tile, C)
+    gather_load(right, *_tile_pointers(t.query + HALF, s.query, tile, HALF, _COPYING, C))
     if t.q_rope is not None:
-        columns += _gather_rows(rope, t.q_rope, s.q_rope, tile, C)
+        gather_load(rope, *_tile_pointers(t.q_rope, s.q_rope, tile, rope.shape[1], _COPYING, C))
     async_copy.commit_group()
     operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.keys), 2)
     left = gl.load(*_tile_pointers(t.query, s.query, tile, HALF, operand, C), 0.0)
     async_copy.wait_group(0)
-    down = gl.to_tensor(1.0)
-    if C.recast:
-        largest = gl.max(gl.abs(left).to(gl.float32), 1)
-        barrier()
-        up, down = _recast(columns, gl.convert_layout(largest, gl.SliceLayout(1, mma_layout(64)), True), C)
-        left = _recast_operand(left, up)
-    if t.k_scale is not None:
-        # PTX: under the branch, Triton 3.8 would give each value a register of its own, and spill.
-        signs = gl.where(tile.factor_bits < 0, -0x8000, 0).to(gl.int16)
-        left = gl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r", [left, signs], left.dtype, True, 2)
-        if tile.factor_bits < 0:
-            barrier()
-            for j in gl.static_range(len(columns)):
-                columns[j].store(-columns[j].load(_COPYING))
     publish()
-    return left, down
+    return left
+
+
+@gluon.jit
+def load_regrouped_queries(
+    t: Pointers, s: Strides, tile: Tile, q: gl.shared_memory_descriptor, factors: gl.shared_memory_descriptor,
+    C: gl.constexpr,
+) -> None:  # fmt: skip
+    """Fills `mla_float8`'s panels in `float16_range`, `regrouped` as its keys are, and with the sign of `k_scale`.
+
+    `factors` gets what is then left to multiply each row's q.k by, in units of log 2.
+    """
+    PANELS: gl.constexpr = q.shape[0]
+    given = reinterpret(q, t.query.dtype.element_ty, [PANELS, C.rows, 64], swizzled(gl.float16))
+    pointers, exists = _tile_pointers(t.query, s.query, tile, 64, _COPYING, C)
+    for j in range(rolled(C.dv // 64)):
+        gather_load(given.index(j), pointers + 64 * j, exists)
+    if t.q_rope is not None:
+        gather_load(given.index(PANELS - 1), *_tile_pointers(t.q_rope, s.q_rope, tile, 64, _COPYING, C))
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+    # PTX: Triton would compare them one by one, in float32.
+    asm: gl.constexpr = "max.xorsign.abs.bf16x2 $0, $1, $2;" if C.recast else "max.xorsign.abs.f16x2 $0, $1, $2;"
+    sizes = gl.zeros([C.rows, 64], given.dtype, _COPYING)
+    for j in gl.static_range(PANELS):
+        sizes = gl.inline_asm_elementwise(asm, "=r,r,r", [sizes, given.index(j).load(_COPYING)], given.dtype, True, 2)
+    up, down = float16_range(gl.max(gl.abs(sizes.to(gl.float32)), 1))
+    factor = tile.factor_bits.to(gl.float32, bitcast=True)
+    up, down = gl.where(factor < 0, -up, up), down * (gl.abs(factor) * LOG2E)
+    for j in range(rolled(PANELS)):
+        panel = given.index(j).load(_COPYING).to(gl.float32) * up[:, None]
+        barrier()
+        q.index(j).store(regrouped(panel.to(gl.float16), 4))
+    factors.store(gl.where(down < TINY_FACTOR, TINY_FACTOR, down))
+    publish()

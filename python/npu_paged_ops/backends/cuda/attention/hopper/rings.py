@@ -21,9 +21,10 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def swizzled(dtype: gl.dtype) -> gl.NVMMASharedLayout:
-    """What wgmma reads: [channels / row_width][rows][row_width]."""
-    return gl.NVMMASharedLayout(SWIZZLE_BYTES, dtype.primitive_bitwidth)
+def swizzled(dtype: gl.dtype, channels: int = SWIZZLE_BYTES) -> gl.NVMMASharedLayout:
+    """What wgmma reads: [channels / row_width][rows][row_width]. Rows of 16 bytes have no swizzle."""
+    bits = dtype.primitive_bitwidth
+    return gl.NVMMASharedLayout(min(channels * bits // 8, SWIZZLE_BYTES) & -32, bits)
 
 
 @gluon.constexpr_function
@@ -33,13 +34,7 @@ def row_width(dtype: gl.dtype) -> int:
 
 @gluon.jit
 def new_buffers(dtype: gl.constexpr, shape: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(dtype, shape, swizzled(dtype))
-
-
-@gluon.jit
-def new_tails(dtype: gl.constexpr, WIDTH: gl.constexpr, C: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Beside each slot of a ring, a head's last 16 or 32 channels."""
-    return gl.allocate_shared_memory(dtype, [C.stages, C.keys, WIDTH], gl.NVMMASharedLayout(2 * WIDTH, 16))
+    return gl.allocate_shared_memory(dtype, shape, swizzled(dtype, shape[2]))
 
 
 @gluon.jit
@@ -63,8 +58,7 @@ def new_tile_ring(
     readers: gl.constexpr,
 ) -> Ring:  # fmt: skip
     """A buffer's sides are powers of two, so any other count of channels is cut into panels."""
-    WHOLE: gl.constexpr = channels & (channels - 1) == 0 and channels > row_width(dtype)
-    WIDTH: gl.constexpr = channels if WHOLE else row_width(dtype)
+    WIDTH: gl.constexpr = channels if channels & (channels - 1) == 0 and channels > 64 else 64
     data = new_buffers(dtype, [slots * ((channels + WIDTH - 1) // WIDTH), rows, WIDTH])
     return new_ring(data, slots, writers, readers)
 
@@ -84,12 +78,12 @@ def panel_of(ring: Ring, slot: gl.tensor, panel: gl.constexpr) -> gl.shared_memo
 def column_runs(
     ring: Ring, slot: gl.tensor, COLUMN: gl.constexpr, ROWS: gl.constexpr, i: gl.tensor
 ) -> gl.shared_memory_descriptor:
-    """The i-th run of ROWS rows, in a slot's COLUMN-th 128 bytes of channels."""
-    WIDTH: gl.constexpr = row_width(ring.data.dtype)
+    """The i-th run of ROWS rows, in a slot's COLUMN-th 128 bytes of channels, or its COLUMN-th narrower panel."""
+    WIDTH: gl.constexpr = min(row_width(ring.data.dtype), ring.data.shape[2])
     COLUMNS: gl.constexpr = ring.data.shape[2] // WIDTH
     RUNS: gl.constexpr = ring.data.shape[1] // ROWS
     panel = panel_of(ring, slot, COLUMN // COLUMNS)
-    runs = reinterpret(panel, panel.dtype, [COLUMNS * RUNS, ROWS, WIDTH], swizzled(panel.dtype))
+    runs = reinterpret(panel, panel.dtype, [COLUMNS * RUNS, ROWS, WIDTH], swizzled(panel.dtype, WIDTH))
     return runs.index(COLUMN % COLUMNS * RUNS + i)
 
 

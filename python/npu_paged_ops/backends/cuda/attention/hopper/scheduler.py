@@ -73,24 +73,29 @@ def _find_tile(
 
 
 @gluon.jit
-def _post_legs(tiles: Tiles, posted: gl.tensor, tile: Tile, C: gl.constexpr) -> gl.tensor:
-    """Tensor cores truncate the small terms of a large sum, by 0.3% of it over 128k keys. Legs keep the sums short.
-
-    They end at fixed keys, so that a row's bits do not depend on its tile. Returns the new count of `posted` ones.
-    """
-    first, last = tile.last_kv_tile + 1 - tile.steps, tile.last_kv_tile
-    while last >= first:
-        low = gl.maximum(last // C.leg_steps * C.leg_steps, first)
-        flags = (last < tile.last_kv_tile).to(gl.int32), (low > first).to(gl.int32)
-        post_and_wait(tiles, posted, (last + 1 - low, last) + tile[2:-2] + flags)  # noqa: RUF005
-        posted, last = posted + 1, low - 1
-    return posted
+def _post_and_wait(tiles: Tiles, posted: gl.tensor, fields: gl.tuple) -> gl.tensor:
+    post(tiles, posted, fields)
+    mbarrier.wait(tiles.claim.index(0), posted & 1)  # until the loader wants another
+    return posted + 1
 
 
 @gluon.jit
-def post_and_wait(tiles: Tiles, posted: gl.tensor, fields: gl.tuple) -> None:
-    post(tiles, posted, fields)
-    mbarrier.wait(tiles.claim.index(0), posted & 1)  # until the loader wants another
+def post_tile(tiles: Tiles, posted: gl.tensor, tile: Tile, C: gl.constexpr) -> gl.tensor:
+    """Returns the new count of `posted` tiles, in which a leg counts as one.
+
+    Tensor cores truncate the small terms of a large sum, by 0.3% of it over 128k keys. Legs keep the sums short. They
+    end at fixed keys, so that a row's bits do not depend on its tile.
+    """
+    if C.leg_steps:
+        first, last = tile.last_kv_tile + 1 - tile.steps, tile.last_kv_tile
+        while last >= first:
+            low = gl.maximum(last // C.leg_steps * C.leg_steps, first)
+            flags = (last < tile.last_kv_tile).to(gl.int32), (low > first).to(gl.int32)
+            posted = _post_and_wait(tiles, posted, (last + 1 - low, last) + tile[2:-2] + flags)  # noqa: RUF005
+            last = low - 1
+    else:
+        posted = _post_and_wait(tiles, posted, tile)
+    return posted
 
 
 @gluon.jit
@@ -108,11 +113,6 @@ def schedule(t: Pointers, s: Strides, n: Numbers, tiles: Tiles, C: gl.constexpr)
             for i in gl.static_range(ENTRY):
                 fields += (gl.load(header + ENTRIES + place * ENTRY + i),)
             entry = Entry(*fields)
-            tile = _find_tile(t, s, n, entry, item - entry.first_item, value_pass, C)
-            if C.leg_steps:
-                posted = _post_legs(tiles, posted, tile, C)
-            else:
-                post_and_wait(tiles, posted, tile)
-                posted += 1
+            posted = post_tile(tiles, posted, _find_tile(t, s, n, entry, item - entry.first_item, value_pass, C), C)
             claimed = gl.num_programs(0) + gl.atomic_add(header + CLAIMED, 1, sem="relaxed")
     post(tiles, posted, (0,))

@@ -13,6 +13,7 @@ from ...runtime.gluon import PTXAS_13
 from ..problem import Numbers
 from ..visibility import oldest_key, visible, visible_within
 from .addresses import tile_rows
+from .operand import keep_order
 from .softmax import mma_layout, per_row
 from .tiles import ROWS, TINY_FACTOR, Tile
 
@@ -71,12 +72,45 @@ def _from_lanes(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _prefetch(rows: gl.tensor, C: gl.constexpr) -> None:
-    """PTX: brings a KV tile's keys of each row to L1, a quarter for each lane. A bad address does no harm."""
-    layout: gl.constexpr = gl.SliceLayout(0, mma_layout(8))
-    quarter = gl.arange(0, 8, layout)[None, :] // 2 * (C.keys - 1) // 3
-    pointers = gl.convert_layout(rows, gl.SliceLayout(1, mma_layout(8)), assert_trivial=True)[:, None] + quarter
-    gl.inline_asm_elementwise("prefetch.global.L1 [$2];", "=r,=r,l,l", [pointers.to(gl.int64)], gl.int32, False, 2)
+def touch_bias(
+    t: Pointers, s: Strides, tile: Tile, first_row: gl.constexpr, kv_tile: gl.tensor, C: gl.constexpr
+) -> gl.tensor:
+    """Loads a value from each 32-byte sector of a KV tile's bias, which so comes to L1 while the scores are computed.
+
+    `adjust` has registers for only ten loads at a time, and would wait for L2 six times. Prefetch instructions are
+    slower than this on a busy GPU.
+    """
+    POINTS: gl.constexpr = max(C.keys * t.bias.dtype.element_ty.primitive_bitwidth // 256, 8)
+    layout: gl.constexpr = mma_layout(8)
+    token, head, _ = _queries(tile, first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)), C)
+    start, keys = kv_tile * C.keys, gl.arange(0, POINTS, gl.SliceLayout(0, layout))[None, :] * (C.keys // POINTS)
+    left = gl.where(tile.steps > 0, tile.kv_len - start, 0)
+    return gl.load((at2(t.bias, s.bias, token, head) + start)[:, None] + keys, keys < left, 0.0).to(gl.float32)
+
+
+@gluon.jit
+def await_bias(touched: gl.tensor, count: gl.tensor) -> None:
+    """PTX: ptxas drops loads that nothing uses. This store never happens, as `count` is not negative."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 a; and.b32 a, $1, $2; setp.ne.b32 p, a, 0; @p st.volatile.shared.b32 [a], a; }",
+        "=r,r,r", [touched.to(gl.int32, bitcast=True), count >> 31], gl.int32, False, 1,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _add_bias_below(
+    scores: gl.tensor, factor: gl.tensor, bias: gl.tensor, end: gl.tensor, tile: Tile, C: gl.constexpr
+) -> gl.tensor:
+    keys = gl.arange(0, C.keys, gl.SliceLayout(0, scores.type.layout))[None, :]
+    if PTXAS_13:  # it would keep a lane's keys through the loops, and load all at once. Either spills
+        for half in gl.static_range(2):
+            chosen = keys // (C.keys // 2) == half  # known for each register, as is a key less its lane's bits
+            loaded = gl.load(bias, chosen & (keys & ~6 < end - (keys & 6)), 0.0)
+            scores = gl.where(chosen, gl.fma(scores, factor, loaded.to(gl.float32)), scores)
+            keep_order(tile.steps)
+    else:
+        scores = gl.fma(scores, factor, gl.load(bias, keys < end, 0.0).to(gl.float32))
+    return scores
 
 
 @gluon.jit
@@ -91,13 +125,12 @@ def adjust(
     if C.capped:
         scores = _tanh(scores, per_row(f.product, scores) / n.softcap, C)
     if t.bias is not None:
-        rows = at2(t.bias, s.bias, token, head) + start
-        _prefetch(rows - gl.minimum(start, C.keys), C)
-        bias, left = rows[:, None] + keys, gl.where(tile.steps > 0, tile.kv_len - start, 0)
-        # ptxas 13 would keep a lane's keys through the loops, and spill. Less the lane's own bits, they are constants.
-        exists = keys & ~6 < left - (keys & 6) if PTXAS_13 else keys < left
-        bias = gl.load(bias, exists, 0.0) if MASKED else gl.load(bias)
-        scores = gl.fma(scores, n.softcap if C.capped else per_row(f.product, scores), bias.to(gl.float32))
+        bias = (at2(t.bias, s.bias, token, head) + start)[:, None] + keys
+        factor = n.softcap if C.capped else per_row(f.product, scores)
+        if MASKED:
+            scores = _add_bias_below(scores, factor, bias, gl.where(tile.steps > 0, tile.kv_len - start, 0), tile, C)
+        else:
+            scores = gl.fma(scores, factor, gl.load(bias).to(gl.float32))
     if t.alibi_slopes is not None:
         # A lane's keys are constants from its first one, so that a distance is one addition.
         lane = 2 * gl.arange(0, 4)[None, None, :, None]

@@ -32,11 +32,10 @@ class HopperConstants(_Shape, Constants):
     recast: bool  # bfloat16 queries become float16: see `queries`
     widened: bool  # see `widen_half`
     holds_queries: bool  # see `hold_queries`
-    overlapping: bool  # see `column_start`
     invariant: bool
     optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
     early_keys: int  # of a KV tile, weighed while the previous KV tile's P V runs
-    leg_steps: int  # the most in one of prefill's tiles; 0 for any number
+    leg_steps: int  # the most in a tile; 0 for any number
     box: int  # keys in one copy
     value_width: int  # channels of V in an accumulator
     key_tail: int  # see `_tail`
@@ -62,10 +61,10 @@ def _prefill_shape(call: AttentionProblem, d: int, dv: int) -> _Shape:
     return _Shape(consumers, 64 * consumers, keys, stages, query_stages, 2 * float8, 256 / keys)
 
 
-def _mla_shape(call: AttentionProblem, heads: int) -> _Shape:
-    """A tile of under 64 rows is `mla_few_heads`'s, and holds one query."""
+def _mla_shape(call: AttentionProblem, heads: int, plain_float8: bool) -> _Shape:
+    """A tile of under 64 rows holds one query. Only `mla_float8` has stages: as many as fit beside its queries."""
     rows = min(max(power_of_2_above(heads), 16), 64) if call.one_query else 64
-    return _Shape(1, rows, 64, 0, 0, 0, rows / 16)
+    return _Shape(1, rows, 64, {16: 5, 32: 4, 64: 3}[rows] if plain_float8 else 0, 0, 0, 3 * rows / 32)
 
 
 def _tail(size: int) -> int:
@@ -80,10 +79,11 @@ def choose(call: AttentionProblem, c: Constants) -> HopperConstants:
     plain_float8 = float8 and call.scale_cache is None and (call.rope_cache is None or call.rope_cache.itemsize == 1)
     bfloat16 = call.query.dtype == torch.bfloat16 and not plain_float8
     value_width = c.dv if is_mla else min(max(c.dv_padded, 64), 256)
-    shape = _mla_shape(call, c.group) if is_mla else _prefill_shape(call, c.d, c.dv)
+    shape = _mla_shape(call, c.group, plain_float8) if is_mla else _prefill_shape(call, c.d, c.dv)
     # Small boxes keep the rows to clean few, which counts in MLA's KV tiles: they are a third of shared memory.
-    box = min(16 if is_mla else 64, shape.keys)
-    if is_mla and (float8 or call.indices is not None or call.rope_cache is None):
+    box = (32 if float8 else 16) if is_mla else min(64, shape.keys)
+    widened = float8 and not plain_float8
+    if is_mla and (widened or call.indices is not None or call.rope_cache is None):
         box = 1
     elif call.key is None:
         box = (
@@ -102,13 +102,12 @@ def choose(call: AttentionProblem, c: Constants) -> HopperConstants:
         rough_tanh=c.capped and bfloat16 and call.lse is None,
         bfloat16=bfloat16,
         recast=call.query.dtype == torch.bfloat16 and not bfloat16,
-        widened=float8 and is_mla,
+        widened=widened,
         holds_queries=float8 and 96 < c.d <= 128 and c.dv <= 128 and spares_registers,
-        overlapping=box > 1 and not float8,
         invariant=call.batch_invariant,
         optimistic=optimistic,
         early_keys=0 if shape.consumers == 3 else shape.keys * (3 if optimistic else 4) // 8,
-        leg_steps=LEG_KEYS.value // shape.keys if float8 and not is_mla else 0,
+        leg_steps=LEG_KEYS.value // shape.keys if plain_float8 else 0,
         box=box,
         value_width=value_width,
         key_tail=key_tail,

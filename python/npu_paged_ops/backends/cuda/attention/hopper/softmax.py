@@ -13,7 +13,7 @@ from ...common import LOG2E
 from .tiles import ROWS
 from .warps import any_in_warp
 
-_LOWEST = gl.constexpr(-3.4028234663852886e38)  # finite, so that a row which has seen nothing gets weights of 0
+LOWEST = gl.constexpr(-3.4028234663852886e38)  # finite, so that a row which has seen nothing gets weights of 0
 # From here on, float32 may round an `offset` by 1/16. Shifting is slower, and real scores reach 2^17 (pythia-160m).
 _HUGE = gl.constexpr(2.0**20)
 
@@ -52,7 +52,7 @@ def scaled(accs: gl.tuple, factor: gl.tensor) -> gl.tuple:
 
 
 @gluon.constexpr_function
-def _weight_range(bfloat16: bool) -> tuple[float, float]:
+def weight_range(bfloat16: bool) -> tuple[float, float]:
     """log2 of the weight that a row's `peak` gets, and of the most that a later key may have before `offset` moves.
 
     float16 weights are large, so that those of far lesser keys do not flush to 0.
@@ -84,13 +84,13 @@ def _is_huge(peak: gl.tensor, factor: gl.tensor) -> gl.tensor:
 def _anchor(peak: gl.tensor, factor: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """The `offset` for a `peak`, and log2 of the weight that the peak then gets, which its rounding has moved."""
     score = gl.where(_is_huge(peak, factor), 0.0, peak)
-    offset = gl.fma(score, factor * LOG2E, -_weight_range(C.bfloat16)[0])
+    offset = gl.fma(score, factor * LOG2E, -weight_range(C.bfloat16)[0])
     return offset, gl.fma(score, factor * LOG2E, -offset)
 
 
 @gluon.jit
 def _is_too_high(score: gl.tensor, offset: gl.tensor, factor: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return gl.fma(score, factor * LOG2E, -offset) > _weight_range(C.bfloat16)[1]
+    return gl.fma(score, factor * LOG2E, -offset) > weight_range(C.bfloat16)[1]
 
 
 @gluon.jit
@@ -107,7 +107,7 @@ def _shift(scores: gl.tensor, sums: Sums, factor: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def no_sums(scores: gl.tensor, factor: gl.tensor, C: gl.constexpr) -> Sums:
-    peak = gl.full([ROWS], _LOWEST, gl.float32, gl.SliceLayout(1, scores.type.layout))
+    peak = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, scores.type.layout))
     return Sums(peak, _anchor(peak, factor, C)[0], gl.zeros_like(_lane_max(scores)))
 
 
@@ -115,7 +115,7 @@ def no_sums(scores: gl.tensor, factor: gl.tensor, C: gl.constexpr) -> Sums:
 def first_sums(scores: gl.tensor, factor: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """`follow`, for a tile's first step."""
     lanes = _lane_max(scores)
-    peak = gl.maximum(_row_max(lanes, scores), _LOWEST)
+    peak = gl.maximum(_row_max(lanes, scores), LOWEST)
     sums = Sums(peak, _anchor(peak, factor, C)[0], gl.zeros_like(lanes))
     return _shift(scores, sums, factor), sums
 
@@ -160,7 +160,7 @@ def overflowed(sums: Sums) -> gl.tensor:
 
     It holds wherever `follow` would have moved, so the bits do not depend on whether a warp was careful.
     """
-    return any_in_warp(~(sums.total < 2 ** (_weight_range(True)[1] - 1)))
+    return any_in_warp(~(sums.total < 2 ** (weight_range(True)[1] - 1)))
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from .warps import uniform
 
 ROWS = gl.constexpr(64)  # of a consumer: one wgmma's M
 TINY_FACTOR = gl.constexpr(2.0**-100)  # of q.k. It stands for 0, which would turn masked scores into NaN
-LEG_KEYS = gl.constexpr(1 << 14)  # the most in one sum of a float8 cache's products: see the scheduler's `_post_legs`
+LEG_KEYS = gl.constexpr(1 << 14)  # the most in one sum of a float8 cache's products: see the scheduler's `post_tile`
 _CLAIM_AHEAD = gl.constexpr(2)  # KV tiles left to load when the next tile is claimed: any earlier balances worse
 
 

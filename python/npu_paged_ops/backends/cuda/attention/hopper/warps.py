@@ -12,7 +12,7 @@ def uniform(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def declare_vote() -> None:
-    """PTX: the register of `any_in_warp`. A kernel calls this once, first."""
+    """PTX: the register of `any_in_warp` and `any_in_role`. A kernel calls this once, first."""
     gl.inline_asm_elementwise(".reg .pred vote;", "=r", [], gl.int32, False, 1)
 
 
@@ -22,6 +22,16 @@ def any_in_warp(x: gl.tensor) -> gl.tensor:
     a thread. PTX: Gluon reduces to a scalar only across all warps, so a named register carries the vote."""
     gl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ne.b32 p, $2, 0; setp.ne.or.b32 p, $3, 0, p; vote.sync.any.pred vote, p, -1; }",
+        "=r,=r,r,r", [x.to(gl.int32)], gl.int32, False, 2,
+    )  # fmt: skip
+    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, vote;", "=r", [], gl.int32, False, 1) != 0
+
+
+@gluon.jit
+def any_in_role(x: gl.tensor) -> gl.tensor:
+    """`any_in_warp` for four warps, in one role of a kernel. PTX: they vote as they meet, at a barrier of our own."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; setp.ne.or.b32 p, $3, 0, p; bar.red.or.pred vote, 12, 128, p; }",
         "=r,=r,r,r", [x.to(gl.int32)], gl.int32, False, 2,
     )  # fmt: skip
     return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, vote;", "=r", [], gl.int32, False, 1) != 0
