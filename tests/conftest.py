@@ -4,6 +4,8 @@ A test is not generated for a backend that lacks a dtype or an operator among it
 rules out.
 """
 
+import dataclasses
+import functools
 import importlib.util
 import os
 import sys
@@ -71,11 +73,29 @@ def pytest_make_parametrize_id(val):
     return str(val).removeprefix("torch.") if isinstance(val, torch.dtype) else None
 
 
+@functools.cache
+def _speed_up_interpreter():
+    """Over half of its time goes to patching the language again for each call of a helper, and to computing overflow
+    checks that only its debug mode reads."""
+    from triton.runtime import interpreter
+
+    @functools.cache
+    def prepared(helper):
+        interpreter._patch_lang(helper.fn)
+        return helper.rewrite()
+
+    interpreter.InterpretedFunction.__call__ = lambda helper, *args, **kwargs: prepared(helper)(*args, **kwargs)
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 @pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in BACKENDS])
 def backend(request):
     chosen = BACKENDS[request.param]
-    if chosen.name == "interpreter" and not (HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"):
-        pytest.skip("needs Triton and TRITON_INTERPRET=1")
+    if chosen.name == "interpreter":
+        if not (HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"):
+            pytest.skip("needs Triton and TRITON_INTERPRET=1")
+        _speed_up_interpreter()
 
     @SupportedDevices([chosen.gate])
     def gated():
