@@ -206,14 +206,14 @@ def barrier_spread(kernel):
 
 
 def arrivals(ptx):
-    """For each thread that arrives at an mbarrier for its warps, whether they met after their last product or store."""
-    met, found = True, []
-    pattern = r"bar\.sync\s+\d+, (?:64|128)|bar\.red|bar\.warp\.sync|wgmma\.wait_group|st\.shared|stmatrix"
-    for instruction in re.findall(rf"{pattern}|\smbarrier\.arrive", ptx):
+    """For each thread that arrives at an mbarrier for its warps, the last product or store since they met, or None."""
+    since, found = None, []
+    meeting = r"bar\.sync\s+\d+, (?:64|128)|bar\.red|bar\.warp\.sync"
+    for instruction in re.findall(rf"{meeting}|wgmma\.wait_group\S* \d|st\.shared|stmatrix|\smbarrier\.arrive", ptx):
         if "arrive" in instruction:
-            found.append(met)
+            found.append(since)
         else:
-            met = instruction.startswith("bar")
+            since = None if instruction.startswith("bar") else instruction
     return found
 
 

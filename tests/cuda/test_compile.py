@@ -84,9 +84,9 @@ def test_hopper_kernels():
         assert any(name.startswith(case.split()[0]) for name in report["kernels"]), case
         # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
         assert 0 < report["barrier_spread"] < 1024, case
-        # `mla_float8` hands over its weights late: its warps stored them and met before they began the next product.
-        late = "mla_float8" in report["kernels"]
-        assert len(report["arrivals"]) > 10 and all(report["arrivals"][late:]), case
+        # `mla_float8` hands over its weights among the next scores' products. Its warps met after they stored them.
+        allowed = [None] + ["wgmma.wait_group.sync.aligned 1"] * ("mla_float8" in report["kernels"])
+        assert len(report["arrivals"]) > 10 and all(x in allowed for x in report["arrivals"]), case
         assert report["written_for_its_assembler"], case
         # An assembler that gives up on overlapping products waits for each. 64 rows of `mla_float8` wait for pairs.
         assert report["products_a_wait"] > (2 if case == "mla float8 of 128 heads" else 3), case

@@ -16,9 +16,9 @@ def _mirrors(size: int, box: int, float8_stages: int) -> bool:
 def column_start(channel: gl.tensor, WIDTH: gl.constexpr, SIZE: gl.constexpr, tile: Tile, C: gl.constexpr) -> gl.tensor:
     """Where the WIDTH channels that stand for those from `channel` begin, in a head of SIZE.
 
-    TMA is slow to pad a box, so its last ones end where the head does, and repeat some others. It is as slow to start
-    one in the middle of a 32-byte sector, where every other head of 80, 144 or 176 bytes starts. Those heads count from
-    their ends, so that only their narrow tails start there.
+    TMA is slow to pad a box, so a head's last box ends where the head does, and repeats some channels. It is as slow
+    to start one in the middle of a 32-byte sector, where every other head of 80, 144 or 176 bytes starts. Those heads
+    count from their ends, so that only their narrow tails start there.
     """
     if C.box > 1 and SIZE > WIDTH and SIZE % WIDTH != 0:
         channel = gl.where(channel > SIZE - WIDTH, SIZE - WIDTH, channel)

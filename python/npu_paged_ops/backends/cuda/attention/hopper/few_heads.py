@@ -2,7 +2,7 @@
 
     schedule      1 warp        claims the next tile; or `schedule_lists`
     stream_boxes  1 warp        streams KV tiles of 64 tokens by TMA; or the three warps of `latents` gather them
-    _widen        4 warps each  converts the left or the right half of the latent, if it is float8
+    _widen        4 warps each  converts the left or the right half of a float8 latent that `mla_float8` does not take
     _attend       4 warps       both products and the softmax
 
 A wgmma always has 64 rows, but as few columns as one likes. So here the products are transposed: the scores are

@@ -30,6 +30,7 @@ def _maps(call: AttentionProblem, c: HopperConstants) -> list[tuple[str, Boxes]]
         return []
     names = ("key_cache", "rope_cache" if call.is_mla else "value_cache") if call.key is None else ("key", "value")
     rows = (1, c.box, 1) if call.key is None else (c.box, 1)
+    # As wide as the columns of the kernel's rings: see prefill's `_new_float8_ring`.
     widths = [128 if (x := getattr(call, name)).itemsize == 1 and x.shape[-1] % 128 == 0 else 64 for name in names]
     if c.key_tail or c.value_tail:
         widths += [c.key_tail or 16, c.value_tail or 16]
@@ -41,7 +42,8 @@ def _maps(call: AttentionProblem, c: HopperConstants) -> list[tuple[str, Boxes]]
 
 def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
     c = choose(call, Constants.of(call, gpu))
-    kernel = prefill if not call.is_mla else mla_float8 if c.stages else mla if c.rows == 64 else mla_few_heads
+    float8 = call.key_cache.itemsize == 1 and not c.widened
+    kernel = prefill if not call.is_mla else mla_float8 if float8 else mla if c.rows == 64 else mla_few_heads
     # L2 hints lengthen a gather, which would cost prefill and sparse `mla` up to 7%.
     may_stream = c.box > 1 or (call.is_mla and (call.indices is None or c.rows < 64))
     attend = Kernel(kernel, c, warps=4, maps=_maps(call, c), may_stream=may_stream)
