@@ -176,6 +176,7 @@ def _score(
             totals += sums
             item += 1
 
+        barrier()
         signal(rings.p.full, slot)
         slot, last_peak = wait_empty(rings.p, item + index), peaks.load(_SPREAD) * (q_factors.load(_SPREAD) / LOG2E)
         _end_rows(t, s, n, rings, reread_tile(rings.tiles, index), last_peak, totals, slot, C)
