@@ -51,7 +51,7 @@ def compiled(capability):
     return reports
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
+@pytest.mark.parametrize("capability", [80, *(pytest.param(n, marks=pytest.mark.full) for n in (86, 89, 100, 120))])
 def test_portable_kernels(capability):
     for case, report in compiled(capability).items():
         assert not report["hinted"] and not any(name.startswith(("prefill", "mla")) for name in report["kernels"]), case
@@ -67,6 +67,27 @@ def test_no_length_of_unpaged_keys_is_compiled_in():
     assert reports["prefill unpaged"]["hashes"] == reports["prefill unpaged, longer"]["hashes"]
 
 
+def check_hopper_kernel(case, report):
+    assert any(name.startswith(case.split()[0]) for name in report["kernels"]), case
+    # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
+    assert 0 < report["barrier_spread"] < 1024, case
+    # `mla_float8` hands over its weights among the next scores' products. Its warps met after they stored them.
+    allowed = [None] + ["wgmma.wait_group.sync.aligned 1"] * ("mla_float8" in report["kernels"])
+    assert len(report["arrivals"]) > 10 and all(x in allowed for x in report["arrivals"]), case
+    assert report["written_for_its_assembler"], case
+    # An assembler that gives up on overlapping products waits for each. 64 rows of `mla_float8` wait for pairs.
+    assert report["products_a_wait"] > (2 if case == "mla float8 of 128 heads" else 3), case
+    assert report["spilled_bytes"] <= 128, case
+
+
+def test_one_case_of_each_hopper_kernel():
+    reports = reports_of(90, "prefill", "mla of 128 heads", "mla", "mla float8 of 576 bytes")
+    assert [report["kernels"][1] for report in reports.values()] == ["prefill", "mla", "mla_few_heads", "mla_float8"]
+    for case, report in reports.items():
+        check_hopper_kernel(case, report)
+
+
+@pytest.mark.full
 def test_hopper_kernels():
     reports = compiled(90)
     assert reports["decode"]["hinted"] and reports["mla of several queries"]["hinted"]
@@ -80,14 +101,4 @@ def test_hopper_kernels():
     assert reports["mla of 128 heads"]["hashes"][-1] != reports["mla sparse, one query each"]["hashes"][-1]
     assert reports["prefill portable invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
     for case in HOPPER_CASES:
-        report = reports[case]
-        assert any(name.startswith(case.split()[0]) for name in report["kernels"]), case
-        # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
-        assert 0 < report["barrier_spread"] < 1024, case
-        # `mla_float8` hands over its weights among the next scores' products. Its warps met after they stored them.
-        allowed = [None] + ["wgmma.wait_group.sync.aligned 1"] * ("mla_float8" in report["kernels"])
-        assert len(report["arrivals"]) > 10 and all(x in allowed for x in report["arrivals"]), case
-        assert report["written_for_its_assembler"], case
-        # An assembler that gives up on overlapping products waits for each. 64 rows of `mla_float8` wait for pairs.
-        assert report["products_a_wait"] > (2 if case == "mla float8 of 128 heads" else 3), case
-        assert report["spilled_bytes"] <= 128, case
+        check_hopper_kernel(case, reports[case])
