@@ -28,8 +28,8 @@ def _pick(call: IndexerCall, seq: int, length: int, first: int, stop: int) -> No
     for row in range(first, stop, step):
         rows = slice(row, min(row + step, stop))
         positions = torch.arange(rows.start, rows.stop, device=keys.device)[:, None] + (length - stop)
-        scores = (call.query[rows].to(dtype) @ keys.T).relu_()  # [rows, H, keys]
-        logits = scores.mul_(call.weights[rows, :, None].to(dtype)).sum(1) * scales
+        scores = (call.query[rows].transpose(0, 1).to(dtype) @ keys.T).relu_()  # [H, rows, keys]
+        logits = scores.mul_(call.weights[rows].T[..., None].to(dtype)).sum(0) * scales
         logits.masked_fill_(key_positions > positions, -math.inf)  # a stable sort then leaves these last
         best = logits.argsort(dim=1, descending=True, stable=True)[:, : call.out.shape[1]]
         call.out[rows, : best.shape[1]] = best.masked_fill_(best > positions, -1)
