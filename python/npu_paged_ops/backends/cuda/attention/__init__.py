@@ -27,19 +27,14 @@ def varlen_attention(call: VarlenCall, gpu: Gpu) -> Plan:
     return _through(lambda call: call.problem, select.plan(call.problem, gpu))
 
 
-def mla_decode(call: MlaCall, gpu: Gpu) -> Plan:
-    return _plan_mla(call, gpu)
-
-
-def sparse_mla(call: SparseMlaCall, gpu: Gpu) -> Plan:
-    return _plan_mla(call, gpu)
-
-
-def _plan_mla(call: MlaCall | SparseMlaCall, gpu: Gpu) -> Plan:
+def mla_decode(call: MlaCall | SparseMlaCall, gpu: Gpu) -> Plan:
     gpu.require_float8("latent_cache", call.latent_cache)
     if call.rope_cache is not None:
         gpu.require_float8("rope_cache", call.rope_cache)
     return _through(_mla_problem, select.plan(_mla_problem(call), gpu))._replace(arguments=_MLA_ARGUMENTS)
+
+
+sparse_mla = mla_decode
 
 
 def _mla_problem(call: MlaCall | SparseMlaCall) -> AttentionProblem:

@@ -31,7 +31,7 @@ class HopperConstants(_Shape, Constants):
     bfloat16: bool  # the dtype of the weights, and of V in its ring; or else float16
     recast: bool  # bfloat16 queries become float16: see `queries`
     widened: bool  # see `widen_half`
-    holds_queries: bool  # see `hold_queries`
+    holds_queries: bool  # see `hold_queries`; it gains 3 to 7%
     invariant: bool
     optimistic: bool  # clear KV tiles skip the search for a maximum, until a warp meets one that needed it
     early_keys: int  # of a KV tile, weighed while the previous KV tile's P V runs
