@@ -43,10 +43,10 @@ def test_a_two_sided_window_costs_what_its_middle_tiles_do(backend):
     assert [x.kv_len for x in entries] == [8192] * 9 + [3000] * 9 + [0]
 
 
-@pytest.mark.parametrize("short", [100, 116, 124])
-def test_short_sequences_do_not_leave_a_long_one_a_thin_last_wave(backend, short):
-    entries, *_ = listed([50000] + [130] * short, [1] * (short + 1))
-    last_wave = (entries[0].stop_item - 1) % 132 + 1
+@pytest.mark.parametrize(("long", "short"), [(4, 50), (4, 60), (11, 60)])
+def test_a_few_short_sequences_do_not_leave_long_ones_a_thin_last_wave(backend, long, short):
+    entries, *_ = listed([50000] * long + [1000] * short, [1] * (long + short))
+    last_wave = (entries[long - 1].stop_item - 1) % 132 + 1
     assert entries[0].splits > 1 and last_wave > 66
 
 
