@@ -133,13 +133,15 @@ def _setup(records: list[Record]) -> str:
         tried = _peers(dict.fromkeys(peers.of(ROWS[name]), 0))
         for peer in sorted(tried.keys() - {peer for r in row for peer in _peers(r["us"])}):
             absent.setdefault(peer, []).append(name)
-    rates = "{read_gb_s} GB/s read, {copy_gb_s} GB/s copied, {matmul_tflop_s} TFLOP/s".format(**plain[0]["ceilings"])
+    units = {"read_gb_s": "GB/s read", "copy_gb_s": "GB/s copied", "matmul_tflop_s": "TFLOP/s"}
+    measured = {unit: [r["ceilings"][name] for r in plain] for name, unit in units.items()}
+    rates = ", ".join(f"{min(x)} to {max(x)} {unit}" for unit, x in measured.items())
     lines = [
         ["Machine", f"{_machine(plain[0])}, FlashInfer {plain[0]['versions']['flashinfer-python']}"],
         ["Rates behind the ceiling", rates],
         *([f"Rows that {peer} could not run", ", ".join(names)] for peer, names in absent.items()),
     ]
-    return _markdown(["This run", ""], lines)
+    return _markdown(["These runs", ""], lines)
 
 
 _BESIDE_THE_BEST: Columns = {
@@ -218,7 +220,7 @@ def _host(records: list[Record]) -> str:
 
 
 def _cold_start(records: list[Record]) -> str:
-    return _markdown(["Code", "Seconds", "GPU"], ([r["code"], str(r["seconds"]), r["device"]] for r in records))
+    return _markdown(["Release", "Seconds", "GPU"], ([r["code"], str(r["seconds"]), r["device"]] for r in records))
 
 
 def _adapters(records: list[Record]) -> str:
