@@ -40,7 +40,7 @@ def pytest_configure(config):
         "reference: runs the reference backend on CPU tensors",
         "interpreter: runs the Triton kernels on CPU tensors, in Triton's interpreter",
         "compiler: compiles the Triton kernels for GPUs that need not be present",
-        "full: compiles for minutes, so `make test` runs it only with FULL=1",
+        "full: compiles for minutes, so without a GPU `make test` runs it only with FULL=1",
         "cuda: needs an NVIDIA GPU",
         "ascend: needs an Ascend 910B",
         "only(*backends): exists for these backends alone",
