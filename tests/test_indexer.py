@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -100,17 +101,33 @@ def test_ties_in_long_rows(backend, dtype, length, top_k):
     check_exactly(backend, exact_case([length, top_k + 1], [1, 2], dtype, page=64), top_k)
 
 
+def case_with_logits(values):
+    """One query, which sees all but the last 12."""
+    scales = values.view(-1, 64, 1, 1)
+    return {
+        "query": torch.ones(1, 1, 1).to(F8), "weights": torch.ones(1, 1), "key_cache": torch.ones_like(scales).to(F8),
+        "scale_cache": scales, "block_table": torch.arange(len(scales))[None], "context_lens": ints([len(values) - 12]),
+    }  # fmt: skip
+
+
 @SERVED
+@pytest.mark.parametrize("top_k", [2048, 700])  # for the second, the row is so long that its values are marked
 @pytest.mark.parametrize("order", ["rising", "falling", "equal", "in-step", "zeros-of-both-signs", "infinite"])
-def test_logits_in_orders_that_defeat_a_sampled_floor(backend, order):
+def test_logits_in_orders_that_defeat_a_sampled_floor(backend, order, top_k):
     ramp = torch.arange(13312.0)
     values = {
         "rising": ramp - 9000, "falling": -ramp, "equal": ramp * 0 + 1, "in-step": ramp % 4096,
         "zeros-of-both-signs": (ramp % 3 - 1) * 0, "infinite": torch.where(ramp % 50 == 0, math.inf, -math.inf),
     }[order]  # fmt: skip
-    case = {"query": torch.ones(1, 1, 1).to(F8), "weights": torch.ones(1, 1), "scale_cache": values.view(-1, 64, 1, 1)}
-    case |= {"key_cache": torch.ones(208, 64, 1, 1).to(F8), "block_table": torch.arange(208)[None]}
-    check_exactly(backend, case | {"context_lens": ints([13300])}, 2048)
+    check_exactly(backend, case_with_logits(values), top_k)
+
+
+@SERVED
+def test_a_row_of_several_steps_whose_best_lie_in_few_threads(backend):
+    values = torch.randn(40960).mul(8).round()
+    values[511::512] += 100
+    values[32767] = 200
+    check_exactly(backend, case_with_logits(values), 2048)
 
 
 @SERVED
@@ -139,16 +156,23 @@ def test_the_private_order_is_best_first(backend):
     oracle.assert_same_bits(out, best_first(case, 40))
 
 
+def check_in_rounds(backend, case, top_k, segment):
+    forget_signatures()
+    with mock.patch.multiple("npu_paged_ops.backends.cuda.indexer", MAX_SCRATCH_FLOATS=1000, _LEAST_SEGMENT=segment):
+        check_exactly(backend, case, top_k)
+    forget_signatures()
+
+
 @only("interpreter", "cuda")
 @pytest.mark.parametrize("query_lens", [None, [20, 1, 0, 9]])
-def test_a_call_that_takes_several_rounds(backend, monkeypatch, query_lens):
-    from npu_paged_ops.backends.cuda import indexer as kernels
+def test_a_call_that_takes_several_rounds(backend, query_lens):
+    check_in_rounds(backend, exact_case([400, 7, 90, 260], query_lens, heads=20), 30, segment=128)
 
-    monkeypatch.setattr(kernels, "MAX_SCRATCH_FLOATS", 1000)
-    monkeypatch.setattr(kernels, "_LEAST_SEGMENT", 128)
-    forget_signatures()
-    check_exactly(backend, exact_case([400, 7, 90, 260], query_lens, heads=20), 30)
-    forget_signatures()
+
+@only("interpreter", "cuda")
+@pytest.mark.parametrize("slope", [1, 0, -1])
+def test_long_rows_in_several_rounds(backend, slope):
+    check_in_rounds(backend, case_with_logits(torch.arange(10240.0) * slope), 100, segment=5120)
 
 
 @only("interpreter", "cuda")

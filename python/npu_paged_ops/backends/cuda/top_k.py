@@ -5,7 +5,8 @@ up are gathered in a pool. The k largest are then found by halving the range of 
 A pool that fills up is cut to those k, which raises the floor. So any input is served in bounded space.
 
 The first floor comes from the maxima of HELD groups of values: k of them are at least the k-th largest. On values in a
-random order, about 1.5 k pass it, however long the row is.
+random order, and for k up to half of HELD, under about 1.7 k pass it, however long the row is. So in a long row each
+thread first marks those few, and then comes back for them alone.
 """
 
 import math
@@ -15,7 +16,9 @@ import triton.language as tl
 
 WARPS = 16
 _THREADS, _EACH = tl.constexpr(32 * WARPS), tl.constexpr(8)
-HELD = tl.constexpr(_THREADS.value * _EACH.value)  # ranks in registers, and values in a step
+HELD = tl.constexpr(_THREADS.value * _EACH.value)  # ranks in registers
+_MARKS, _AT_ONCE = tl.constexpr(64), tl.constexpr(32)  # values of a thread in a step, and in its registers
+_LONG = tl.constexpr(16)  # times k. In a shorter row, to come back for scattered values costs more than it saves
 _NONE, _HIGHEST = tl.constexpr(-(2**63)), tl.constexpr(2**63 - 1)  # every rank is above the first
 _LAST = tl.constexpr(2**31 - 1)
 
@@ -44,27 +47,25 @@ def position_of(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _read(x: tl.tensor, start: tl.tensor, stop: tl.tensor, other: tl.constexpr) -> tl.tuple:
-    """A step, as tensors of one element a thread. A thread can then count and place its own without the others."""
+def _read(x: tl.tensor, start: tl.tensor, stop: tl.tensor, other: tl.constexpr, EACH: tl.constexpr) -> tl.tuple:
+    """As tensors of one element a thread. A thread can then count and place its own without the others."""
     firsts = start + tl.arange(0, _THREADS)
-    step: tl.tuple = ()
-    for i in tl.static_range(_EACH):
-        step += (tl.load(x + firsts + i * _THREADS, stop - firsts > i * _THREADS, other),)
-    return step
+    read: tl.tuple = ()
+    for i in tl.static_range(EACH):
+        read += (tl.load(x + firsts + i * _THREADS, stop - firsts > i * _THREADS, other),)
+    return read
 
 
 @triton.jit
-def _append(pool: tl.tensor, count: tl.tensor, ranks: tl.tuple, left: tl.tensor, floor: tl.tensor) -> tl.tensor:
-    """Those of a step that reach the floor. `left` exist from each thread's first on. Returns the new count."""
+def _append(pool: tl.tensor, count: tl.tensor, ranks: tl.tuple, floor: tl.tensor) -> tl.tensor:
+    """Those that reach the floor. Returns the new count."""
     own = tl.zeros([_THREADS], tl.int32)
-    taken: tl.tuple = ()
     for i in tl.static_range(_EACH):
-        taken += ((ranks[i] >= floor) & (left > i * _THREADS),)
-        own = tl.where(taken[i], own + 1, own)
+        own = tl.where(ranks[i] >= floor, own + 1, own)
     place = count + tl.cumsum(own, 0) - own
     for i in tl.static_range(_EACH):
-        tl.store(pool + place, ranks[i], taken[i])
-        place = tl.where(taken[i], place + 1, place)
+        tl.store(pool + place, ranks[i], ranks[i] >= floor)
+        place = tl.where(ranks[i] >= floor, place + 1, place)
     return count + tl.sum(own)
 
 
@@ -95,9 +96,9 @@ def keep_best(pool: tl.tensor, state: tl.tuple, k: tl.tensor) -> tl.tuple:
         floor = _raise_floor(tl.load(pool + places, places < count, _NONE), pool, state, k, k)
         kept = count * 0
         for start in range(0, count, HELD):
-            ranks = _read(pool, tl.cast(start, tl.int32), count, _NONE)
+            ranks = _read(pool, tl.cast(start, tl.int32), count, _NONE, _EACH)
             tl.debug_barrier()
-            kept = _append(pool, kept, ranks, count - start - tl.arange(0, _THREADS), floor)
+            kept = _append(pool, kept, ranks, floor)
         count = kept
         tl.debug_barrier()
     return count, floor
@@ -109,8 +110,65 @@ def _first_floor(values: tl.tensor, length: tl.tensor, pool: tl.tensor, k: tl.te
     places, maxima = tl.arange(0, HELD), tl.full([HELD], -math.inf, tl.float32)
     for start in tl.range(0, length, HELD, loop_unroll_factor=4):
         maxima = tl.maximum(maxima, tl.load(values + start + places, places < length - start, -math.inf))
-    state = tl.cast(HELD, tl.int32), empty_pool()[1]
-    return _raise_floor(_rank(maxima, places), pool, state, k, k + k // 8) >> 32 << 32  # for any position
+    ranks = _rank(maxima, places)
+    state = tl.cast(HELD, tl.int32), tl.min(ranks)
+    return _raise_floor(ranks, pool, state, k, k + k // 8) >> 32 << 32  # for any position
+
+
+@triton.jit
+def _add(pool: tl.tensor, state: tl.tuple, ranks: tl.tuple, k: tl.tensor) -> tl.tuple:
+    count, floor = _append(pool, state[0], ranks, state[1]), state[1]
+    if (count > HELD) & (count - k > k):
+        count, floor = keep_best(pool, (count, floor), k)
+    return count, floor
+
+
+@triton.jit
+def _add_all(
+    pool: tl.tensor, state: tl.tuple, values: tl.tensor, first: tl.tensor, length: tl.tensor, k: tl.tensor
+) -> tl.tuple:
+    ahead = _read(values, length * 0, length, 0.0, _EACH)
+    for step in range(0, length, HELD):
+        start = tl.cast(step, tl.int32)
+        firsts = start + tl.arange(0, _THREADS)
+        ranks: tl.tuple = ()
+        for i in tl.static_range(_EACH):
+            ranks += (tl.where(length - firsts > i * _THREADS, _rank(ahead[i], first + firsts + i * _THREADS), _NONE),)
+        ahead = _read(values, start + HELD, length, 0.0, _EACH)
+        state = _add(pool, state, ranks, k)
+    return state
+
+
+@triton.jit
+def _mark(values: tl.tensor, first: tl.tensor, length: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """A bit for each of a thread's values that may reach the floor. `first` stands for all of their positions."""
+    marks = tl.zeros([_THREADS], tl.uint64)
+    for step in range(0, length, _AT_ONCE * _THREADS):
+        start, bits = tl.cast(step, tl.int32), tl.zeros([_THREADS], tl.uint32)
+        read = _read(values, start, length, -math.inf, _AT_ONCE)
+        for i in tl.static_range(_AT_ONCE):
+            bits = tl.where(_rank(read[i], first) >= floor, bits | tl.cast(1, tl.uint32) << i, bits)
+        marks |= bits.to(tl.uint64) << (start // _THREADS).to(tl.uint64)
+    return marks
+
+
+@triton.jit
+def _add_marked(
+    pool: tl.tensor, state: tl.tuple, values: tl.tensor, first: tl.tensor, length: tl.tensor, k: tl.tensor
+) -> tl.tuple:
+    """Of one step: at most _MARKS values a thread."""
+    marks = _mark(values, first, length, state[1])
+    while tl.max((marks != 0).to(tl.int32)) > 0:
+        ranks: tl.tuple = ()
+        for _ in tl.static_range(_EACH):
+            lowest = marks & -marks
+            bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # its exponent; negative for none
+            places = bit * _THREADS + tl.arange(0, _THREADS)
+            exists = (bit >= 0) & (places < length)
+            ranks += (tl.where(exists, _rank(tl.load(values + places, exists), first + places), _NONE),)
+            marks ^= lowest
+        state = _add(pool, state, ranks, k)
+    return state
 
 
 @triton.jit
@@ -118,18 +176,14 @@ def gather(
     pool: tl.tensor, state: tl.tuple, values: tl.tensor, first: tl.tensor, length: tl.tensor, k: tl.tensor
 ) -> tl.tuple:
     """Adds what may be among the k largest of `length` values, whose positions count from `first`."""
-    count, floor = state
-    if (length > HELD) & (k <= HELD):
-        floor = tl.maximum(floor, _first_floor(values, length, pool, k))
-    ahead = _read(values, count * 0, length, 0.0)
-    for step in range(0, length, HELD):
-        start = tl.cast(step, tl.int32)
-        firsts = start + tl.arange(0, _THREADS)
-        ranks: tl.tuple = ()
-        for i in tl.static_range(_EACH):
-            ranks += (_rank(ahead[i], first + firsts + i * _THREADS),)
-        ahead = _read(values, start + HELD, length, 0.0)
-        count = _append(pool, count, ranks, length - firsts, floor)
-        if (count > HELD) & (count - k > k):
-            count, floor = keep_best(pool, (count, floor), k)
-    return count, floor
+    is_sampled = (length > HELD) & (k <= HELD)
+    if is_sampled:
+        state = state[0], tl.maximum(state[1], _first_floor(values, length, pool, k))
+    if is_sampled & (length // _LONG > k):
+        for step in range(0, length, _MARKS * _THREADS):
+            start = tl.cast(step, tl.int32)
+            size = tl.minimum(length - start, _MARKS * _THREADS)
+            state = _add_marked(pool, state, values + start, first + start, size, k)
+    else:
+        state = _add_all(pool, state, values, first, length, k)
+    return state
