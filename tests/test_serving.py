@@ -11,7 +11,7 @@ import npu_paged_ops
 from npu_paged_ops.ops._operator import forget_signatures
 from tests.backend import BF16, F8, Mirror, only
 from tests.calls import OPERATORS, assert_right, snapshot, tensors_of, valid_call
-from tests.cases import D, attention_case, ints, nans
+from tests.cases import D, attention_case, ints, nans, wide_mla_case
 
 ATTENTION = ["paged_decode", "paged_prefill", "mla_decode"]
 
@@ -69,6 +69,16 @@ def test_graph_replays_mla_with_one_query_a_sequence(backend):
     for case in cases:
         case.update({name: case[name][:3] for name in ("q_nope", "q_rope", "out")}, cu_seqlens_q=None)
     check_replays("mla_decode", cases)
+
+
+@only("cuda")
+@pytest.mark.parametrize("heads", [8, 40])
+def test_graph_replays_float8_mla_after_its_queries_move(backend, heads):
+    case = wide_mla_case([4095, 1302, 2003], [1, 2, 3], heads=heads, cache_dtype=F8)
+    case["out"] = nans(6, heads, 512, dtype=BF16)
+    batches = ([2, 2, 2], [0, 2, 4, 6]), ([4095, 0, 17], [0, 5, 5, 6])
+    changed = [case | {"context_lens": ints(lengths), "cu_seqlens_q": ints(offsets)} for lengths, offsets in batches]
+    check_replays("mla_decode", [*changed, case])
 
 
 @only("cuda")

@@ -18,6 +18,7 @@ HOPPER_CASES = [
     "mla of several queries", "mla of 128 heads", "mla sparse", "mla sparse float8 of 128 heads",
     "mla float8 of 576 bytes", "prefill rope apart", "mla", "mla float8 of 32 heads", "mla float8 of 128 heads",
     "mla sparse of 32 heads", "prefill float8 256", "prefill float8 80", "mla scaled of 32 heads", "mla float8 listed",
+    "mla float8 of several queries",
 ]  # fmt: skip
 
 

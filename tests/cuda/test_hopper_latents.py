@@ -7,7 +7,7 @@ import torch
 
 from tests import oracle
 from tests.backend import BF16, F8, F16, only
-from tests.cases import attend, check_attention, expected_of, ints, mla_case, sparse_case
+from tests.cases import attend, check_attention, expected_of, ints, mla_case, offsets, sparse_case
 
 pytestmark = [only("cuda"), pytest.mark.usefixtures("served_by_hopper")]
 
@@ -73,6 +73,14 @@ def test_float8_on_small_pages_or_without_a_rope_part(backend, build, settings):
         check_attention(backend, case)
 
 
+@pytest.mark.parametrize(("heads", "page"), [(16, 16), (5, 3)])
+def test_float8_steps_of_few_heads_and_any_count_of_queries(backend, heads, page):
+    """The batches' sizes choose between tiles of 32 rows and of 64. A sequence may fill several of either."""
+    for query_lens in [2, 2, 2, 2], [7, 0, 0, 1], [0, 0, 0, 19], [2, 40, 1, 3]:
+        shape = WIDE | {"heads": heads, "page": page, "cache_dtype": F8}
+        check_attention(backend, mla_case([1500, 64, 2, 131], query_lens, **shape))
+
+
 @each_kernel
 def test_float8_beside_queries_of_any_size(backend, heads):
     """They become float16. No head may lose by another's size, nor by its NaN."""
@@ -124,3 +132,11 @@ def test_float8_contexts_of_several_legs(backend, sparse, heads):
     out, lse = attend(backend, case | {name: case[name].repeat_interleave(528, 0) for name in rows})
     for row in (0, 527):
         oracle.assert_attention((out[row, None], lse[row, None]), expected)
+
+
+def test_float8_speculative_steps_of_several_legs(backend):
+    case = mla_case([33000], [2], **WIDE | {"heads": 16, "cache_dtype": F8})
+    many = {name: torch.cat([case[name]] * 528) for name in ("q_nope", "q_rope", "block_table", "context_lens")}
+    out, lse = attend(backend, case | many | {"cu_seqlens_q": offsets([2] * 528, torch.int32)})
+    for rows in slice(0, 2), slice(1054, None):
+        oracle.assert_attention((out[rows], lse[rows]), expected_of(case))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from npu_paged_ops.ops.attention import AttentionProblem
-from tests.backend import BF16, only
+from tests.backend import BF16, F8, only
 from tests.cases import offsets
 
 pytestmark = only("interpreter")
@@ -87,3 +87,19 @@ def test_every_tile_is_listed_once_and_no_pieces_overlap(backend, batch, options
             assert joins.pop(0) == [x.q_start, piece, x.splits, x.q_len * HEADS] and x.first_piece == piece
             piece += x.q_len * HEADS * x.splits
     assert not joins and item <= n["most_items"] and 0 < piece <= n["pieces"]
+
+
+@pytest.mark.parametrize(("heads", "queries", "rows"), [(16, 2, 32), (8, 4, 32), (16, 3, 64), (32, 1, 64)])
+def test_float8_mla_takes_tiles_as_narrow_as_its_steps(backend, heads, queries, rows):
+    from npu_paged_ops.backends.cuda.attention.hopper.plan import plan_hopper
+    from npu_paged_ops.backends.cuda.runtime.gpu import Gpu
+
+    query, q_rope = torch.empty(3 * queries, heads, 576, dtype=BF16).split([512, 64], -1)
+    latent, rope = torch.empty(1, 64, 1, 576, dtype=F8).split([512, 64], -1)
+    paging = torch.zeros(3, 64, dtype=torch.int32), torch.zeros(3, dtype=torch.int32)
+    options = {"q_rope": q_rope, "rope_cache": rope, "cu_seqlens_q": offsets([queries] * 3, torch.int32)}
+    problem = AttentionProblem(query, latent, latent, *paging, out=query, **options)
+    plan = plan_hopper(problem, Gpu(90, 132, 227 << 10))
+    launches = zip(plan.kernels, plan.work(problem).programs, strict=True)
+    lister, attend, _ = (kernel.constants for kernel, programs in launches if programs)
+    assert lister.rows == attend.rows == rows

@@ -22,7 +22,7 @@ Schedule = tuple[list[Kernel], Callable[[dict[str, int]], Work]]  # the function
 
 
 class Numbers(NamedTuple):
-    """What attention kernels read in `n`."""
+    """`common.Numbers`, with the names that attention kernels read in `n`."""
 
     batch: tl.tensor
     tokens: tl.tensor

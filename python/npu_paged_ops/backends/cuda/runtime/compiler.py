@@ -110,14 +110,13 @@ def _source(kernel: Any, signature: Signature) -> Any:
         return ASTSource(kernel, arguments, fixed, hints)
 
     from triton.experimental.gluon._runtime import GluonASTSource
-    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    from .gluon import swizzled
 
     for i in range(4 + len(signature.maps), len(kernel.arg_names)):  # a kernel may do without its maps
         arguments[kernel.arg_names[i]], fixed[i,] = "constexpr", None
     for name, (element, box) in zip(kernel.arg_names[4:], signature.maps, strict=False):
-        bits = tl.dtype(element).primitive_bitwidth
-        layout = NVMMASharedLayout(box[-1] * bits // 8 & -32, bits, rank=len(box))  # rows of 16 bytes have no swizzle
-        arguments[name] = f"tensordesc<{element}{list(box)},{layout!r}>"
+        arguments[name] = f"tensordesc<{element}{list(box)},{swizzled(tl.dtype(element), box[-1], len(box))!r}>"
     return GluonASTSource(kernel, arguments, fixed, hints)
 
 

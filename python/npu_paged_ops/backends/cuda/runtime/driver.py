@@ -12,7 +12,6 @@ _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
 _NO_INTERLEAVE, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 0, 2, 0  # of a CUtensorMap
 _SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}  # by the bytes in a box's row
 _UNSIGNED = {1: 0, 2: 1}  # its data types, by their bytes
-SWIZZLE_BYTES = 128
 
 
 class _Attribute(ctypes.Structure):  # CUlaunchAttribute

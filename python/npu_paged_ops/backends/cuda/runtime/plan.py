@@ -134,5 +134,5 @@ def plan(
     for job in jobs[1:]:
         threading.Thread(target=_compile_ahead, args=job).start()
     compiled = [compiler.compile_kernel(*job) for job in jobs]
-    LOG.info("served by %s", ", ".join(kernel.function.__name__ for kernel in kernels) or "no kernel")
+    LOG.info("served by %s", ", ".join(dict.fromkeys(kernel.function.__name__ for kernel in kernels)) or "no kernel")
     return Plan(gpu, pointers, kernels, signatures, compiled, work, floats)

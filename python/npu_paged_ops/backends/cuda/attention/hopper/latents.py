@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
 from ...common import Pointers, Strides, at2
-from ...runtime.gluon import barrier, gather_load, reinterpret
+from ...runtime.gluon import barrier, gather_load, reinterpret, row_width, swizzled
 from ..problem import Numbers
 from .rings import (
     PLAIN,
@@ -23,9 +23,7 @@ from .rings import (
     new_ring,
     panels,
     publish,
-    row_width,
     signal,
-    swizzled,
     wait_empty,
     wait_full,
 )

@@ -12,15 +12,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from ...common import Pointers, Strides, at, at2, clamp
-from ...runtime.gluon import box_load, gather_load, reinterpret
+from ...runtime.gluon import box_load, gather_load, reinterpret, row_width
 from ..problem import Numbers, first_key_row
 from ..visibility import oldest_key
 from .addresses import column_start, first_value_channel, regrouped
-from .rings import PLAIN, WARP, Ring, column_runs, panel_of, panels, publish, row_width, signal, wait_empty, wait_full
+from .rings import PLAIN, WARP, Ring, column_runs, panel_of, panels, publish, signal, wait_empty, wait_full
 from .tiles import Tile, Tiles, ask_for_next, take_tile
 from .warps import rolled
 
 _GATHERED_ROWS = gl.constexpr(16)  # in a turn of `_gather`'s loop
+
+
+@gluon.constexpr_function
+def float8_box_width(size: int) -> int:
+    """For a head of so many channels. TMA is slow on a box that it must pad."""
+    return 128 if size % 128 == 0 else 64
 
 
 @gluon.jit

@@ -18,7 +18,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ...common import LOG2E, Pointers, Strides, begin
-from ...runtime.gluon import barrier, reinterpret
+from ...runtime.gluon import barrier, reinterpret, swizzled
 from ..problem import Numbers
 from ..visibility import visible
 from . import latents
@@ -28,19 +28,7 @@ from .lists import schedule_either
 from .loaders import stream_boxes
 from .queries import load_regrouped_queries
 from .results import add_legs, finish_rows, weigh_legs, write_output, write_piece
-from .rings import (
-    PLAIN,
-    Ring,
-    column_runs,
-    new_barriers,
-    new_buffers,
-    new_ring,
-    release,
-    signal,
-    swizzled,
-    wait_empty,
-    wait_full,
-)
+from .rings import PLAIN, Ring, column_runs, new_barriers, new_buffers, new_ring, release, signal, wait_empty, wait_full
 from .scheduler import schedule
 from .scores import clear_steps
 from .softmax import LOWEST, mma_layout, weight_range

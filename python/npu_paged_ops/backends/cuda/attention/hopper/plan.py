@@ -1,6 +1,7 @@
 """Plans the Hopper kernels."""
 
 from dataclasses import fields
+from typing import Any
 
 from npu_paged_ops.ops.attention import AttentionProblem
 
@@ -13,6 +14,7 @@ from ..results import join_kernel, join_lanes, piece_floats
 from . import work_list
 from .few_heads import mla_few_heads
 from .join import join_work
+from .loaders import float8_box_width
 from .mla import mla
 from .mla_float8 import mla_float8
 from .prefill import prefill
@@ -22,6 +24,7 @@ from .tiles import LEG_KEYS
 _SPLIT_WAVES = 4  # the scratch has room for this many full pieces an SM
 _LEAST_SPLIT = 512  # keys; no shorter context repays the launch of a join
 _MOST_LIST_SPLITS = 32
+_NARROW_ROWS = 32
 
 
 def _maps(call: AttentionProblem, c: HopperConstants) -> list[tuple[str, Boxes]]:
@@ -30,8 +33,7 @@ def _maps(call: AttentionProblem, c: HopperConstants) -> list[tuple[str, Boxes]]
         return []
     names = ("key_cache", "rope_cache" if call.is_mla else "value_cache") if call.key is None else ("key", "value")
     rows = (1, c.box, 1) if call.key is None else (c.box, 1)
-    # As wide as the columns of the kernel's rings: see prefill's `_new_float8_ring`.
-    widths = [128 if (x := getattr(call, name)).itemsize == 1 and x.shape[-1] % 128 == 0 else 64 for name in names]
+    widths = [float8_box_width(x.shape[-1]) if (x := getattr(call, name)).itemsize == 1 else 64 for name in names]
     if c.key_tail or c.value_tail:
         widths += [c.key_tail or 16, c.value_tail or 16]
     boxes = list(zip(names * 2, widths, strict=False))
@@ -40,13 +42,35 @@ def _maps(call: AttentionProblem, c: HopperConstants) -> list[tuple[str, Boxes]]
     return [(name, Boxes.of(getattr(call, name), (*rows, width))) for name, width in boxes]
 
 
-def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
-    c = choose(call, Constants.of(call, gpu))
+def _kernel(call: AttentionProblem, c: HopperConstants) -> Any:
     float8 = call.key_cache.itemsize == 1 and not c.widened
-    kernel = prefill if not call.is_mla else mla_float8 if float8 else mla if c.rows == 64 else mla_few_heads
+    return prefill if not call.is_mla else mla_float8 if float8 else mla if c.rows == 64 else mla_few_heads
+
+
+def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
+    common = Constants.of(call, gpu)
+    c = choose(call, common)
+    schedule = _schedule(call, c, gpu)
+    if _kernel(call, c) is mla_float8 and not call.one_query and 2 * c.group <= _NARROW_ROWS:  # two queries fit
+        schedule = _either(_schedule(call, choose(call, common, _NARROW_ROWS), gpu), schedule)
+    return plan_schedule(call, gpu, schedule)
+
+
+def _either(narrow: Schedule, wide: Schedule) -> Schedule:
+    """`mla_float8`'s time follows its rows, and a speculative step of few heads leaves half of a wide tile empty."""
+
+    def work(n: dict[str, int]) -> Work:
+        is_narrow, idle = n["query_rows"] <= _NARROW_ROWS * n["batch"], [0] * len(narrow[0])
+        made = (narrow if is_narrow else wide)[1](n)
+        return made._replace(programs=[*made.programs, *idle] if is_narrow else [*idle, *made.programs])
+
+    return narrow[0] + wide[0], work
+
+
+def _schedule(call: AttentionProblem, c: HopperConstants, gpu: Gpu) -> Schedule:
     # L2 hints lengthen a gather, which would cost prefill and sparse `mla` up to 7%.
     may_stream = c.box > 1 or (call.is_mla and (call.indices is None or c.rows < 64))
-    attend = Kernel(kernel, c, warps=4, maps=_maps(call, c), may_stream=may_stream)
+    attend = Kernel(_kernel(call, c), c, warps=4, maps=_maps(call, c), may_stream=may_stream)
     kernels = [attend, join_kernel(join_work, c, warps=work_list.JOIN_ROWS.value)]
     is_mla = call.is_mla  # `checked_work` must not hold on to the call
     kernels, work = _dense(kernels, c, gpu, is_mla) if call.indices is None else _sparse(kernels, c, gpu)
@@ -56,7 +80,7 @@ def plan_hopper(call: AttentionProblem, gpu: Gpu) -> Plan:
             raise ValueError(f"latent_cache must hold at most 2^31 tokens, got {slots}")
         return work(n)
 
-    return plan_schedule(call, gpu, (kernels, checked_work))
+    return kernels, checked_work
 
 
 def _scratch_floats(n: dict[str, int], most_keys: int, c: HopperConstants, gpu: Gpu) -> int:

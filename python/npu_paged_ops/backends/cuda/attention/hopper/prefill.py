@@ -20,7 +20,7 @@ from ...common import Pointers, Strides, begin
 from ..problem import Numbers
 from . import operand, softmax
 from .addresses import first_value_channel, regrouped
-from .loaders import stream_boxes, stream_rows, widen
+from .loaders import float8_box_width, stream_boxes, stream_rows, widen
 from .queries import hold_queries, recast_queries, stream_queries
 from .results import add_legs, finish_rows, weigh_legs, write_output, write_piece
 from .rings import (
@@ -349,8 +349,8 @@ def _load(
 
 @gluon.jit
 def _new_float8_ring(CHANNELS: gl.constexpr, SIZE: gl.constexpr, LOADERS: gl.constexpr, C: gl.constexpr) -> Ring:
-    """For CHANNELS of a head of SIZE. A gather puts the tail in the same 128 bytes, which TMA would be slow to pad."""
-    WIDTH: gl.constexpr = 128 if C.box == 1 or SIZE % 128 == 0 else 64
+    """For CHANNELS of a head of SIZE. A gather puts the tail in the same 128 bytes."""
+    WIDTH: gl.constexpr = 128 if C.box == 1 else float8_box_width(SIZE)
     data = new_buffers(gl.float8e4nv, [C.float8_stages * ((CHANNELS + WIDTH - 1) // WIDTH), C.keys, WIDTH])
     return new_ring(data, C.float8_stages, LOADERS, 1)
 

@@ -5,9 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...common import LOG2E, Pointers, Strides, float16_range
-from ...runtime.gluon import barrier, gather_load, reinterpret
+from ...runtime.gluon import barrier, gather_load, reinterpret, row_width, swizzled
 from .addresses import column_start, is_new, regrouped, row_pointers
-from .rings import Ring, column_runs, panel_of, panels, publish, row_width, swizzled, wait_empty
+from .rings import Ring, column_runs, panel_of, panels, publish, wait_empty
 from .softmax import mma_layout, per_row
 from .tiles import ROWS, TINY_FACTOR, Tile, Tiles, take_tile
 from .warps import rolled

@@ -7,8 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...runtime.driver import SWIZZLE_BYTES
-from ...runtime.gluon import ARRIVAL_MEETS, barrier, reinterpret
+from ...runtime.gluon import ARRIVAL_MEETS, barrier, reinterpret, row_width, swizzled
 
 WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -18,18 +17,6 @@ class Ring(NamedTuple):
     data: gl.shared_memory_descriptor  # one buffer a slot, or several `panels` of channels
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
-
-
-@gluon.constexpr_function
-def swizzled(dtype: gl.dtype, channels: int = SWIZZLE_BYTES) -> gl.NVMMASharedLayout:
-    """What wgmma reads: [channels / row_width][rows][row_width]. Rows of 16 bytes have no swizzle."""
-    bits = dtype.primitive_bitwidth
-    return gl.NVMMASharedLayout(min(channels * bits // 8, SWIZZLE_BYTES) & -32, bits)
-
-
-@gluon.constexpr_function
-def row_width(dtype: gl.dtype) -> int:
-    return 8 * SWIZZLE_BYTES // dtype.primitive_bitwidth
 
 
 @gluon.jit

@@ -61,9 +61,8 @@ def _prefill_shape(call: AttentionProblem, d: int, dv: int) -> _Shape:
     return _Shape(consumers, 64 * consumers, keys, stages, query_stages, 2 * float8, 256 / keys)
 
 
-def _mla_shape(call: AttentionProblem, heads: int, plain_float8: bool) -> _Shape:
-    """A tile of under 64 rows holds one query. Only `mla_float8` has stages: as many as fit beside its queries."""
-    rows = min(max(power_of_2_above(heads), 16), 64) if call.one_query else 64
+def _mla_shape(rows: int, plain_float8: bool) -> _Shape:
+    """Only `mla_float8` has stages: as many as fit beside its queries."""
     return _Shape(1, rows, 64, {16: 5, 32: 4, 64: 3}[rows] if plain_float8 else 0, 0, 0, 3 * rows / 32)
 
 
@@ -72,14 +71,16 @@ def _tail(size: int) -> int:
     return 16 * cdiv(size % 64, 16) if 64 < size <= 96 else 0
 
 
-def choose(call: AttentionProblem, c: Constants) -> HopperConstants:
+def choose(call: AttentionProblem, c: Constants, most_mla_rows: int = 64) -> HopperConstants:
+    """`most_mla_rows` may be lowered only for `mla_float8`: `mla_few_heads` holds one query in a tile."""
     is_mla, float8 = call.is_mla, call.key_cache.itemsize == 1
     if call.key_rope is not None:  # only the loaders know that a head's last channels lie apart
         c = replace(c, d=c.d + call.key_rope.shape[2])
     plain_float8 = float8 and call.scale_cache is None and (call.rope_cache is None or call.rope_cache.itemsize == 1)
     bfloat16 = call.query.dtype == torch.bfloat16 and not plain_float8
     value_width = c.dv if is_mla else min(max(c.dv_padded, 64), 256)
-    shape = _mla_shape(call, c.group, plain_float8) if is_mla else _prefill_shape(call, c.d, c.dv)
+    mla_rows = min(max(power_of_2_above(c.group), 16), most_mla_rows) if call.one_query else most_mla_rows
+    shape = _mla_shape(mla_rows, plain_float8) if is_mla else _prefill_shape(call, c.d, c.dv)
     # Small boxes keep the rows to clean few, which counts in MLA's KV tiles: they are a third of shared memory.
     box = (32 if float8 else 16) if is_mla else min(64, shape.keys)
     widened = float8 and not plain_float8

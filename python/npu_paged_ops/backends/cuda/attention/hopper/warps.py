@@ -17,24 +17,26 @@ def declare_vote() -> None:
 
 
 @gluon.jit
-def any_in_warp(x: gl.tensor) -> gl.tensor:
-    """A scalar for an `if` that each warp decides for itself, so its body must not make warps meet. `x` is two bools
-    a thread. PTX: Gluon reduces to a scalar only across all warps, so a named register carries the vote."""
+def _vote(x: gl.tensor, INSTRUCTION: gl.constexpr) -> gl.tensor:
+    """`x` is two bools a thread. PTX: Gluon reduces to a scalar only across all warps, so a named register carries the
+    vote."""
     gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; setp.ne.or.b32 p, $3, 0, p; vote.sync.any.pred vote, p, -1; }",
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; setp.ne.or.b32 p, $3, 0, p; " + INSTRUCTION + "; }",
         "=r,=r,r,r", [x.to(gl.int32)], gl.int32, False, 2,
     )  # fmt: skip
     return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, vote;", "=r", [], gl.int32, False, 1) != 0
 
 
 @gluon.jit
+def any_in_warp(x: gl.tensor) -> gl.tensor:
+    """A scalar for an `if` that each warp decides for itself, so its body must not make warps meet."""
+    return _vote(x, "vote.sync.any.pred vote, p, -1")
+
+
+@gluon.jit
 def any_in_role(x: gl.tensor) -> gl.tensor:
-    """`any_in_warp` for four warps, in one role of a kernel. PTX: they vote as they meet, at a barrier of our own."""
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; setp.ne.or.b32 p, $3, 0, p; bar.red.or.pred vote, 12, 128, p; }",
-        "=r,=r,r,r", [x.to(gl.int32)], gl.int32, False, 2,
-    )  # fmt: skip
-    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, vote;", "=r", [], gl.int32, False, 1) != 0
+    """For four warps, in one role of a kernel. PTX: they vote as they meet, at a barrier of our own."""
+    return _vote(x, "bar.red.or.pred vote, 12, 128, p")
 
 
 @gluon.jit
