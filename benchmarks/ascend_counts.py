@@ -94,6 +94,14 @@ def misses(row: Row, figures: Figures) -> list[str]:
     return [name for name, limit in limits.items() if not getattr(figures, name) <= limit]
 
 
+def table_line(row: Row, page: int, x: Figures) -> str:
+    cube = "| |" if x.cube is None else f"| {x.cube:.2f} | {x.tiles:.2f} ({x.tile_floor:.2f})"
+    return (
+        f"| {row.name} | {row.work} | {page} | {x.read:.3f} | {x.busiest:.2f} {cube} | {x.workspace:.2f} "
+        f"| {x.dma_bytes / 1024:.1f} |"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(SCALED)} (all)")
@@ -110,11 +118,7 @@ def main() -> None:
     for row in map(SCALED.__getitem__, names):
         for page in row.pages:
             x = measure(row, page)
-            cube = "| |" if x.cube is None else f"| {x.cube:.2f} | {x.tiles:.2f} ({x.tile_floor:.2f})"
-            print(
-                f"| {row.name} | {row.work} | {page} | {x.read:.3f} | {x.busiest:.2f} {cube} | {x.workspace:.2f} "
-                f"| {x.dma_bytes / 1024:.1f} |"
-            )
+            print(table_line(row, page, x))
             missed += [f"{name} of {row.name} at page {page}" for name in misses(row, x)]
     if missed:
         raise SystemExit(f"over the limit: {', '.join(missed)}")

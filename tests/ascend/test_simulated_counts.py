@@ -1,6 +1,7 @@
 """What the model counts, held to the limits of benchmarks/ascend_counts.py."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import npu_sim_counts
 import pytest
@@ -12,10 +13,14 @@ from tests.cases import attend, attention_case, ints, mla_case
 
 pytestmark = pytest.mark.ascend
 
+PAGE = Path(__file__).parents[2] / "docs/ascend-kernels.md"
 
-@pytest.mark.parametrize("name", SCALED)
-def test_work_is_near_the_minimum_and_spread_evenly(name):
-    figures = ascend_counts.measure(SCALED[name], SCALED[name].pages[0])
+
+@pytest.mark.parametrize(("name", "page"), [(name, page) for name, row in SCALED.items() for page in row.pages])
+def test_work_is_near_the_minimum_and_spread_evenly(name, page):
+    figures = ascend_counts.measure(SCALED[name], page)
+    if torch.npu.get_device_name() == "Ascend910B1":
+        assert ascend_counts.table_line(SCALED[name], page, figures) in PAGE.read_text()
     assert ascend_counts.misses(SCALED[name], figures) == [], figures
     assert figures.read >= 1 and figures.busiest >= 1 and (figures.cube is None or figures.tiles >= figures.cube >= 1)
 

@@ -1,6 +1,7 @@
 """vllm-ascend, as PyPI has it, generates under the launcher what transformers does in float32."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -71,3 +72,13 @@ def test_tokens(installed, tmp_path, kind, mode, start, runs):
         assert_succeeded(process)
         assert json.loads(answer.read_text()) == list(expected)
         assert ("(decode, FULL)" in log and "Replaying aclgraph" in log) == (mode != "eager")
+
+
+def test_the_script_in_the_docs(tmp_path):
+    """It samples, so only its running to the end is checked."""
+    page = (Path(__file__).parents[2] / "docs/atb.md").read_text()
+    script, command = re.search(
+        r"<<'END'\n(.*?)^END\nci/engines python (.*?) +#", page, re.DOTALL | re.MULTILINE
+    ).groups()
+    (tmp_path / "generate.py").write_text(script)
+    assert_succeeded(python(*command.split(), cwd=tmp_path, timeout=900))
