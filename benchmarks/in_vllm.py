@@ -1,7 +1,8 @@
 """Our attention inside vLLM 0.26, beside FlashAttention's, on a Hopper GPU: `python -m benchmarks.in_vllm [PART ...]`.
 
 `bfloat16` and `float8` time Llama-3-8B's shape with that cache. The other parts compare a small model's results, ours
-and those of vLLM's Triton backend, with FlashAttention's. As many engines as fit start at once, and are timed in turn.
+and those of vLLM's Triton backend, with FlashAttention's or FlashMLA's. As many engines as fit start at once, and are
+timed in turn.
 """
 
 import argparse
@@ -44,7 +45,7 @@ ENVIRONMENT = {
 
 class Part(NamedTuple):
     model: str
-    backends: Sequence[str]  # ours first, and FlashAttention's last
+    backends: Sequence[str]  # ours first, and FlashAttention's or FlashMLA's last
     settings: dict[str, Any]
     gib: int  # of each engine
     timed: bool = False
@@ -72,6 +73,7 @@ PARTS = {
     "dense": _compared("dense"),
     "sinks": _compared("sinks"),
     "mla": _compared("mla", ("TRITON_MLA", "FLASH_ATTN_MLA")),
+    "mla-float8": _compared("mla", ("TRITON_MLA", "FLASHMLA"), kv_cache_dtype="fp8"),
     "encoder": _compared("encoder", enforce_eager=True, compilation_config={"mode": 0}, max_num_batched_tokens=4096),
 }
 

@@ -103,7 +103,8 @@ def _groups(records: list[Record]) -> dict[str, list[Record]]:
 def _sparse_groups(records: list[Record]) -> dict[str, list[Record]]:
     for r in records:
         r["logits_us"] = r["us"].pop(sparse.LOGITS_ALONE, None)
-        r["work"] = sparse.Work(*(r[field] for field in sparse.Work._fields)).describe()
+        work = sparse.Work(*(r[field] for field in sparse.Work._fields))
+        r["work"], r["counts"] = work.describe(), work.counts
     records.sort(key=lambda r: r["row"])
     return {heading: [r for r in records if r["row"][0] == letter] for heading, letter in _SPARSE.items()}
 
@@ -118,7 +119,8 @@ def _chart(title: str, groups: dict[str, list[Record]], headings: Iterable[str])
 
 def _headline(groups: dict[str, list[Record]]) -> str:
     lines = []
-    for heading, records in groups.items():
+    for heading, group in groups.items():
+        records = [r for r in group if r.get("counts", True)]
         ratios = list(map(_ratio, records))
         best, worst = (f"{_ratio(r):.2f}x ({r['row']})" for r in (max(records, key=_ratio), min(records, key=_ratio)))
         slower = f"{sum(ratio < 1 for ratio in ratios)} of {len(ratios)}"
@@ -264,8 +266,11 @@ def _in_vllm(records: list[Record]) -> str:
 
 
 def _agreement(records: list[Record]) -> str:
-    lines = ([r["part"], r["of"], *(f"{x:.4f}" for x in r["mean_error"].values())] for r in records if "of" in r)
-    return _markdown(["Model", "Mean difference of", "Ours", "vLLM's Triton backend"], lines)
+    def cells(r: Record) -> list[str]:
+        return [r["part"], r["of"], f"`{r['against']}`", *(f"{x:.4f}" for x in r["mean_error"].values())]
+
+    headings = ["Part", "Mean difference of", "From", "Ours", "vLLM's Triton backend"]
+    return _markdown(headings, (cells(r) for r in records if "of" in r))
 
 
 def quotes(results: Path = ROOT / "benchmarks/results") -> list[str]:

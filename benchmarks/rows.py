@@ -143,6 +143,7 @@ for _name, _base in {"e2": "d2", "e3": "d1", "e4": "t1", "e5": "p1", "e6": "p2",
 _add("e8", "e1", ", 16 heads of 256 on 2", **_FLOAT8, **_heads(16, 2, 256))
 _add("e10", "x2", " in float8, heads of 96", **_FLOAT8, d=96, dv=96)
 _add("e11", "y2", " in float8, heads of 80", **_FLOAT8, d=80, dv=80)
+_add("e12", "y2", " in float8, heads of 112", **_FLOAT8, d=112, dv=112)
 _add("u3", "u1", ", 16 heads of 192 and 128 on 16", **_heads(16, 16, 192, 128))
 _add("u4", "u2", ", 16 heads of 192 and 128 on 16", npu=True, **_heads(16, 16, 192, 128))
 _add("u5", "y2", ", unpaged", unpaged=True, pages=(16,))

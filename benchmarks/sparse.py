@@ -31,16 +31,34 @@ class Work(NamedTuple):
     heads: int
     token_bytes: int  # 132 is the indexer's format, 576 and 656 are float8 MLA's, and any other is bfloat16
     top_k: int = 0  # 0: dense
+    page: int = _PAGE
+
+    def for_peers(self) -> "Work":
+        """FlashMLA reads only pages of 64, and lists no tokens of 576 bytes. It gets the nearest cache that it does."""
+        token_bytes = 656 if self.top_k and self.token_bytes == 576 else self.token_bytes
+        return self._replace(page=_PAGE, token_bytes=token_bytes)
+
+    @property
+    def counts(self) -> bool:
+        """Towards a mean: its peers read the same type of cache."""
+        return self.for_peers().token_bytes == self.token_bytes
 
     def describe(self) -> str:
         new = f", {self.queries} new" if self.queries > 1 else ""
         top = f", top {self.top_k}" if self.top_k else ""
-        return f"{self.batch} x {self.length}{new}{top}, {self.heads} heads, tokens of {self.token_bytes} bytes"
+        pages = f", pages of {self.page}" if self.page != _PAGE else ""
+        return f"{self.batch} x {self.length}{new}{top}, {self.heads} heads, tokens of {self.token_bytes} bytes{pages}"
 
 
 ROWS = {
     "q1": Work(64, 1, 4096, 16, 576),
     "q2": Work(64, 1, 4096, 128, 576),
+    "q3": Work(64, 1, 4096, 32, 576),
+    "q4": Work(32, 2, 8192, 16, 576),
+    "q5": Work(64, 1, 4096, 16, 576, page=16),
+    "q6": Work(64, 1, 4096, 16, 576, page=1),
+    "q7": Work(64, 1, 4096, 128, 576, page=1),
+    "q8": Work(32, 4, 8192, 16, 576),
     "k1": Work(64, 1, 16384, 128, 656, 2048),
     "k2": Work(64, 2, 16384, 128, 656, 2048),
     "k3": Work(64, 1, 16384, 16, 656, 2048),
@@ -48,10 +66,13 @@ ROWS = {
     "k5": Work(1, 4096, 16384, 128, 1152, 2048),
     "k6": Work(1, 4096, 16384, 16, 1152, 2048),
     "k7": Work(64, 1, 16384, 64, 1024, 640),
+    "k8": Work(64, 1, 16384, 128, 576, 2048),
+    "k9": Work(64, 1, 16384, 16, 576, 2048),
     "i1": Work(64, 1, 32768, 64, 132, 2048),
     "i2": Work(1, 4096, 32768, 64, 132, 2048),
     "i3": Work(1, 1, 131072, 64, 132, 2048),
     "i4": Work(1, 8192, 131072, 64, 132, 2048),
+    "i5": Work(64, 1, 8192, 64, 132, 2048),
 }
 ROWS |= {f"{name}b": ROWS[name]._replace(token_bytes=1152) for name in ("k1", "k2", "k3", "k4")}
 
@@ -60,7 +81,7 @@ class _Batch(Problem):
     """Equal sequences. Only `sample` of the queries are judged, which takes in the first and the last."""
 
     def __init__(self, name: str, work: Work, device: str) -> None:
-        super().__init__(Row(name, str(work), "mla", (work.length,) * work.batch), _PAGE, device)
+        super().__init__(Row(name, str(work), "mla", (work.length,) * work.batch), work.page, device)
         self.work, self.count = work, work.batch * work.queries
         tokens = torch.arange(self.count, device=device)
         self.seqs, self.seen = tokens // work.queries, tokens % work.queries + (work.length - work.queries + 1)
@@ -96,7 +117,7 @@ class Latent(_Batch):
         return data[..., :_LATENT], data[..., _LATENT:], {"k_scale": self.k_scale} if narrow else {}
 
     def inputs(self) -> Inputs:
-        pool = torch.empty(self.blocks, _PAGE, 1, self.work.token_bytes, dtype=torch.uint8, device=self.device)
+        pool = torch.empty(self.blocks, self.page, 1, self.work.token_bytes, dtype=torch.uint8, device=self.device)
         *parts, scales = self.views(pool)
         for part in parts:
             part.copy_(self.random(*part.shape) * (32 if part.dtype == _F8 else 1))
@@ -197,14 +218,15 @@ def flash_mla_dense(p: Latent) -> Call:
 
     torch.ops.load_library(Path(vllm.__path__[0]) / "_flashmla_extension_C.abi3.so")
     kernels = torch.ops._flashmla_extension_C
-    plan = kernels.get_mla_decoding_metadata_dense_fp8(p.lengths, p.work.heads, 1)
+    plan = kernels.get_mla_decoding_metadata_dense_fp8(p.lengths, p.work.queries * p.work.heads, 1)
+    causal = p.work.queries > 1
 
     @_untimed
     def rounded(x: Inputs) -> Tensor:
-        return (x.q / p.k_scale).to(_F8)[:, None]
+        return (x.q / p.k_scale).to(_F8).unflatten(0, (p.work.batch, -1))
 
     return lambda x: kernels.fwd_kvcache_mla_fp8(
-        rounded(x), x.pool.view(_F8), _LATENT, p.lengths, p.table, p.scale, False, *plan, p.k_scale, p.k_scale
+        rounded(x), x.pool.view(_F8), _LATENT, p.lengths, p.table, p.scale, causal, *plan, p.k_scale, p.k_scale
     )[0]
 
 
@@ -319,6 +341,11 @@ def _time_row(name: str, work: Work) -> dict[str, Any]:
     record: dict[str, Any] = {"row": name, **work._asdict(), "absent": {}}
     record["scratch_bytes"] = peak_bytes("cuda", lambda: p.ours(copies[0]))
     record["us"] = {"ours": round(timing.device_time(p.ours, copies), 2)}
+    note = ""
+    if work != work.for_peers():
+        note = f" on pages of {_PAGE}" if work.counts else " on tokens of 656 bytes"
+        p = build(name, work := work.for_peers())
+        copies = p.copies()
     for peer, make_call in _peers(work).items():
         try:
             call = make_call(p)
@@ -326,7 +353,7 @@ def _time_row(name: str, work: Work) -> dict[str, Any]:
             p.check(call)
             for x in copies:
                 call(x)
-            record["us"][peer] = round(timing.device_time(call, copies), 2)
+            record["us"][peer + note] = round(timing.device_time(call, copies), 2)
         except Exception as error:
             record["absent"][peer] = f"{type(error).__name__}: {error}".splitlines()[0][:150]
     return record
@@ -349,8 +376,10 @@ def main() -> None:
             times = record["us"]
             line = f"{name:5}{times['ours']:12.1f}{record['scratch_bytes'] / 1e6:13.1f}"
             if peer := min(times.keys() - {"ours", LOGITS_ALONE}, key=times.__getitem__, default=None):
-                ratios.append(times[peer] / times["ours"])
-                line += f"{times[peer]:12.1f}{ratios[-1]:8.3f}  {peer}"
+                ratio = times[peer] / times["ours"]
+                line += f"{times[peer]:12.1f}{ratio:8.3f}  {peer}"
+                if ROWS[name].counts:
+                    ratios.append(ratio)
             if LOGITS_ALONE in times:
                 line += f"  ({times['ours'] / times[LOGITS_ALONE]:.2f} times {LOGITS_ALONE})"
             absent = itertools.starmap("      not timed: {}: {}".format, record["absent"].items())

@@ -30,7 +30,7 @@ def test_a_wave_compares_and_times_and_outlives_an_engine_that_fails(tmp_path, m
     assert len(row["seconds"]["custom"]) == 2 and list(in_vllm.gains(row)) == ["tokens/s"]  # no GPU kernel ran
 
 
-@pytest.mark.parametrize("name", ["sinks", "mla", "encoder"])
+@pytest.mark.parametrize("name", ["sinks", "mla", "mla-float8", "encoder"])
 def test_the_compared_numbers_show_a_fault_of_attention(vllm, tmp_path, name):
     """The fault is a scale that is a tenth too large."""
 
@@ -39,7 +39,8 @@ def test_the_compared_numbers_show_a_fault_of_attention(vllm, tmp_path, name):
             if impl := getattr(layer, "impl", None):
                 impl.scale *= 1.1
 
-    engine = vllm_engines.Engine(name, "CUSTOM", in_vllm.PARTS[name].settings | ON_A_CPU, tmp_path)
+    part = in_vllm.PARTS[name]
+    engine = vllm_engines.Engine(part.model, "CUSTOM", part.settings | ON_A_CPU, tmp_path)
     try:
         results = {"same": engine.results([1, 30], 3)}
         results["reference"] = engine.results([1, 30], 3)
@@ -62,4 +63,7 @@ def test_a_kernel_that_waits_for_another_is_charged_once():
 
 def test_parts_share_the_gpu_where_they_fit():
     assert in_vllm.waves(in_vllm.PARTS, 135) == [list(in_vllm.PARTS)]
-    assert in_vllm.waves(in_vllm.PARTS, 75) == [["bfloat16", "dense", "sinks", "mla"], ["float8", "encoder"]]
+    parts = {name: in_vllm.Part("dense", ("x", "y"), {}, gib) for name, gib in {"a": 20, "b": 20, "c": 5}.items()}
+    assert in_vllm.waves(parts, 90) == [["a", "b", "c"]]
+    assert in_vllm.waves(parts, 50) == [["a", "c"], ["b"]]
+    assert in_vllm.waves(parts, 30) == [["a"], ["b"], ["c"]]
