@@ -10,6 +10,7 @@ if [ ! -e .venv/ready ]; then
 import site
 
 for folder in [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages():
+    print(folder)  # pip keeps a folder out of its isolated builds only if it is listed so
     print(f"import site; site.addsitedir({folder!r})")
 PYTHON
     touch .venv/ready
