@@ -168,6 +168,7 @@ SM_90_CASES = {  # each takes code or settings that no case above does
     "mla scaled of 32 heads": lambda: mla(32, token_bytes=656),
     "mla float8 of 32 heads": lambda: mla(32, token_bytes=576),
     "mla float8 of several queries": lambda: mla(token_bytes=576, cu_seqlens_q=indices(3)),
+    "mla float8 of wide steps": lambda: mla(32, token_bytes=576, cu_seqlens_q=indices(3)),
     "mla float8 listed": lambda: mla(32, token_bytes=576, indices=indices(2, 2048)),
     "mla float8 of 128 heads": lambda: mla(128, token_bytes=576),
     "indexer float8": lambda: indexer(F8, cu_seqlens_q=indices(3)),
@@ -276,7 +277,7 @@ def main():
             "wide_loads": bool(re.search(r"cp\.async\.cg|cp\.async\.bulk|ld\.global\.v4", ptx)),
         }
         if hopper := [kernel for kernel in kernels if kernel.name.startswith(("prefill", "mla"))]:
-            report |= describe_gluon(hopper[0])  # a second is the wide `mla_float8`, as 128 heads have it
+            report |= describe_gluon(hopper[0])  # a second is the wide `mla_float8`, as in "mla float8 of wide steps"
         print(json.dumps(report), flush=True)
 
 

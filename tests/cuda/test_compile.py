@@ -18,7 +18,7 @@ HOPPER_CASES = [
     "mla of several queries", "mla of 128 heads", "mla sparse", "mla sparse float8 of 128 heads",
     "mla float8 of 576 bytes", "prefill rope apart", "mla", "mla float8 of 32 heads", "mla float8 of 128 heads",
     "mla sparse of 32 heads", "prefill float8 256", "prefill float8 80", "mla scaled of 32 heads", "mla float8 listed",
-    "mla float8 of several queries",
+    "mla float8 of several queries", "mla float8 of wide steps",
 ]  # fmt: skip
 
 
@@ -77,7 +77,8 @@ def check_hopper_kernel(case, report):
     assert len(report["arrivals"]) > 10 and all(x in allowed for x in report["arrivals"]), case
     assert report["written_for_its_assembler"], case
     # An assembler that gives up on overlapping products waits for each. 64 rows of `mla_float8` wait for pairs.
-    assert report["products_a_wait"] > (2 if case == "mla float8 of 128 heads" else 3), case
+    waits_for_pairs = case in ("mla float8 of 128 heads", "mla float8 of wide steps")
+    assert report["products_a_wait"] > (2 if waits_for_pairs else 3), case
     assert report["spilled_bytes"] <= 128, case
 
 
