@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from tests import oracle
 from tests.backend import BF16, never, only
 from tests.cases import attention_case, ints
 
+ROOT = Path(__file__).parents[2]
 SCALE = 0.2
 HEADS = {"num_heads": 4, "num_kv_heads": 2, "scale_value": SCALE}
 
@@ -68,3 +70,13 @@ def python(*arguments, path=(), cwd=None, timeout=280, **environment):
 
 def assert_succeeded(process):
     assert process.returncode == 0, process.stdout[-3000:] + process.stderr[-6000:]
+
+
+def copy_checkout(folder):
+    litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*.so", "build", "dist")
+    return shutil.copytree(ROOT, folder, ignore=litter)
+
+
+def pip_install(source, folder):
+    offline = "--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"
+    assert_succeeded(python("-m", "pip", "install", *offline, "--target", folder, source, ASCEND_HOME_PATH=""))

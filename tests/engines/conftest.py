@@ -2,17 +2,13 @@
 
 import importlib.util
 import os
-import shutil
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from tests.atb.common import assert_succeeded, python
+from tests.atb.common import copy_checkout, pip_install
 from tests.engines import cpu_platform
-
-ROOT = Path(__file__).parents[2]
 
 if importlib.util.find_spec("vllm_ascend") is None:
     collect_ignore_glob = ["test_*.py"]
@@ -22,12 +18,7 @@ if importlib.util.find_spec("vllm_ascend") is None:
 def installed(tmp_path_factory):
     """A folder into which pip has put the package, with its entry point."""
     folder = tmp_path_factory.mktemp("installed")
-    litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*.so", "build", "dist")
-    shutil.copytree(ROOT, folder / "checkout", ignore=litter)
-    offline = "--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"
-    assert_succeeded(
-        python("-m", "pip", "install", *offline, "--target", folder / "site", folder / "checkout", ASCEND_HOME_PATH="")
-    )
+    pip_install(copy_checkout(folder / "checkout"), folder / "site")
     return folder / "site"
 
 

@@ -14,8 +14,8 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+from tests.atb.common import ROOT
 from tests.engines import cpu_platform
-from tests.engines.conftest import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = "config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
