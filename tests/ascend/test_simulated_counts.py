@@ -1,7 +1,6 @@
 """What the model counts, held to the limits of benchmarks/ascend_counts.py."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import npu_sim_counts
 import pytest
@@ -9,11 +8,12 @@ import torch
 
 from benchmarks import ascend_counts
 from benchmarks.ascend_counts import SCALED
+from tests.ascend.common import ROOT
 from tests.cases import attend, attention_case, ints, mla_case
 
 pytestmark = pytest.mark.ascend
 
-PAGE = Path(__file__).parents[2] / "docs/ascend-kernels.md"
+PAGE = ROOT / "docs/ascend-kernels.md"
 
 
 @pytest.mark.parametrize(("name", "page"), [(name, page) for name, row in SCALED.items() for page in row.pages])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.atb.common import assert_succeeded, python
+from tests.atb.common import ROOT, assert_succeeded, python
 from tests.models.tiny import VOCABULARY, random_model
 
 TOKENS, BUDGET = 6, 128  # to generate, and to compute in one step
@@ -76,7 +76,7 @@ def test_tokens(installed, tmp_path, kind, mode, start, runs):
 
 def test_the_script_in_the_docs(tmp_path):
     """It samples, so only its running to the end is checked."""
-    page = (Path(__file__).parents[2] / "docs/atb.md").read_text()
+    page = (ROOT / "docs/atb.md").read_text()
     script, command = re.search(
         r"<<'END'\n(.*?)^END\nci/engines python (.*?) +#", page, re.DOTALL | re.MULTILINE
     ).groups()
