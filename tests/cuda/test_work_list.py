@@ -1,6 +1,7 @@
 """Hopper's work list is plain Triton, so the interpreter can run it where the kernels that read it cannot run."""
 
 import dataclasses
+import itertools
 import random
 
 import pytest
@@ -14,27 +15,31 @@ pytestmark = only("interpreter")
 HEADS, KV_HEADS, PADDING = 8, 2, 5
 
 
-def listed(lengths, query_lens, **options):
-    """The entries, the joins, the plan's integers, and the rows of a tile."""
+def list_for(problem):
+    """The entries, the joins, the plan's integers, and the rows of the tiles that attention then computes."""
     from npu_paged_ops.backends.cuda.attention.hopper import work_list
     from npu_paged_ops.backends.cuda.attention.hopper.plan import plan_hopper
     from npu_paged_ops.backends.cuda.runtime.compiler import record
     from npu_paged_ops.backends.cuda.runtime.gpu import Gpu
 
-    query = torch.empty(sum(query_lens) + PADDING, HEADS, 128, dtype=BF16)
-    cache, table = torch.empty(1, 256, KV_HEADS, 128, dtype=BF16), torch.empty(len(lengths), 200, dtype=torch.int32)
-    t = {"context_lens": torch.tensor(lengths, dtype=torch.int32), "cu_seqlens_q": offsets(query_lens, torch.int32)}
-    problem = AttentionProblem(query, cache, cache, table, out=query, **t, **options)
     plan = plan_hopper(problem, Gpu(90, 132, 227 << 10))
-    (n, _, floats, *_), c = plan.work(problem), dataclasses.replace(plan.kernels[0].constants, dependent_launch=False)
-    scratch = torch.zeros(floats)
-    pointers = record(t | {"scratch": scratch, "cu_seqlens_k": None})
-    work_list.list_work[1,](pointers, record(dict.fromkeys(t, (1,))), record(n), c)
+    n, programs, floats, *_ = plan.work(problem)
+    c, attention, *_ = (kernel.constants for kernel in itertools.compress(plan.kernels, programs))
+    t, scratch = {"context_lens": problem.context_lens, "cu_seqlens_q": problem.cu_seqlens_q}, torch.zeros(floats)
+    pointers, strides = record(t | {"scratch": scratch, "cu_seqlens_k": None}), record(dict.fromkeys(t, (1,)))
+    work_list.list_work[1,](pointers, strides, record(n), dataclasses.replace(c, dependent_launch=False))
 
     header = scratch[n["pieces"] * (c.dv + 2) :].view(torch.int32)
     entries = header[work_list.ENTRIES.value :].view(-1, work_list.ENTRY.value).tolist()
     joins = header[work_list.JOINS.value : work_list.ENTRIES.value].view(-1, work_list.JOIN.value).tolist()
-    return [work_list.Entry(*x) for x in entries], [x[1:] for x in joins if x[-1]], n, c.rows
+    return [work_list.Entry(*x) for x in entries], [x[1:] for x in joins if x[-1]], n, attention.rows
+
+
+def listed(lengths, query_lens, **options):
+    query = torch.empty(sum(query_lens) + PADDING, HEADS, 128, dtype=BF16)
+    cache, table = torch.empty(1, 256, KV_HEADS, 128, dtype=BF16), torch.empty(len(lengths), 200, dtype=torch.int32)
+    options |= {"out": query, "cu_seqlens_q": offsets(query_lens, torch.int32)}
+    return list_for(AttentionProblem(query, cache, cache, table, torch.tensor(lengths, dtype=torch.int32), **options))
 
 
 def test_a_two_sided_window_costs_what_its_middle_tiles_do(backend):
@@ -89,17 +94,12 @@ def test_every_tile_is_listed_once_and_no_pieces_overlap(backend, batch, options
     assert not joins and item <= n["most_items"] and 0 < piece <= n["pieces"]
 
 
-@pytest.mark.parametrize(("heads", "queries", "rows"), [(16, 2, 32), (8, 4, 32), (16, 3, 64), (32, 1, 64)])
-def test_float8_mla_takes_tiles_as_narrow_as_its_steps(backend, heads, queries, rows):
-    from npu_paged_ops.backends.cuda.attention.hopper.plan import plan_hopper
-    from npu_paged_ops.backends.cuda.runtime.gpu import Gpu
-
+@pytest.mark.parametrize(("heads", "queries"), [(16, 2), (8, 4), (16, 3), (32, 2), (16, 8)])
+def test_a_speculative_step_of_float8_mla_computes_all_its_rows_and_under_twice_as_many(backend, heads, queries):
     query, q_rope = torch.empty(3 * queries, heads, 576, dtype=BF16).split([512, 64], -1)
     latent, rope = torch.empty(1, 64, 1, 576, dtype=F8).split([512, 64], -1)
-    paging = torch.zeros(3, 64, dtype=torch.int32), torch.zeros(3, dtype=torch.int32)
+    paging = torch.zeros(3, 64, dtype=torch.int32), torch.full((3,), 4000, dtype=torch.int32)
     options = {"q_rope": q_rope, "rope_cache": rope, "cu_seqlens_q": offsets([queries] * 3, torch.int32)}
-    problem = AttentionProblem(query, latent, latent, *paging, out=query, **options)
-    plan = plan_hopper(problem, Gpu(90, 132, 227 << 10))
-    launches = zip(plan.kernels, plan.work(problem).programs, strict=True)
-    lister, attend, _ = (kernel.constants for kernel, programs in launches if programs)
-    assert lister.rows == attend.rows == rows
+    entries, *_, rows = list_for(AttentionProblem(query, latent, latent, *paging, out=query, **options))
+    computed = [(x.stop_item - x.first_item) // x.splits * rows for x in entries if x.q_len]
+    assert len(computed) == 3 and all(queries * heads <= count < 2 * queries * heads for count in computed)
