@@ -15,13 +15,14 @@ for folder in [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.
 PYTHON
     touch .venv/ready
 fi
+unset PYTHONDONTWRITEBYTECODE  # pip compiles nothing here, as few of the modules that it installs are ever imported
 export PYTHONPATH="$PWD/python${PYTHONPATH:+:$PYTHONPATH}"
 
 has() { "$python" -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$1'))"; }
 has_gpu() { "$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; }
 install() {
     echo "installing $*" >&2
-    "$python" -m pip install -q --disable-pip-version-check "$@" >&2
+    "$python" -m pip install -q --disable-pip-version-check --no-compile "$@" >&2
 }
 
 has numpy || install numpy

@@ -8,6 +8,7 @@ TORCH := $(shell grep '^torch==' $(SIM)/requirements.txt)
 TORCH_INDEX := https://download.pytorch.org/whl/cpu
 
 VENV := $(OUT)/venv
+INSTALL := $(VENV)/bin/pip install -q --no-compile
 LIB := $(OUT)/cann/lib64
 SITE = $(wildcard $(VENV)/lib/python3*/site-packages)
 STRICT := -Wall -Wextra -Werror
@@ -27,8 +28,8 @@ all: $(OUT)/plugin.done $(LIB)/libnpu_sim_aten.so
 # torch_npu refuses a CUDA build of torch. PyPI has no other, so the CPU build may have to come from PyTorch's index.
 $(OUT)/venv.done: $(SIM)/requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q $(TORCH) || $(VENV)/bin/pip install -q --index-url $(TORCH_INDEX) $(TORCH)
-	$(VENV)/bin/pip install -q -r $<
+	$(INSTALL) $(TORCH) || $(INSTALL) --index-url $(TORCH_INDEX) $(TORCH)
+	$(INSTALL) -r $<
 	touch $@
 
 $(MODEL): $(OUT)/objects/%.o: $(SIM)/%.cpp $(HEADERS)

@@ -18,8 +18,6 @@ MASKS = {"key_ranges": ints([[1, 30]] * 12), "tree_mask": torch.eye(12, dtype=to
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-    with torch._inductor.config.patch(compile_threads=1):  # a pool of workers takes longer to start than these graphs
-        yield
 
 
 class PrivateCalls(TorchDispatchMode):

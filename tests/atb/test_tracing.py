@@ -110,7 +110,7 @@ def layer(qkv, pool, positions, table, slots, block_table, lengths, out):
 def test_a_compiled_layer_writes_views_where_they_lie():
     """Inductor loses the offset of a written view whose sizes are symbolic."""
     torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, options={"compile_threads": 1})
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     for batch, blocks in ((5, 7), (6, 9)):
         rows = torch.arange(batch)
         eager = [randn(batch, 3, 4, 32), randn(blocks, 2, 16, 4, 32), rows, randn(10, 32), rows * 17]

@@ -12,14 +12,19 @@ triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.compiler
 
 ROOT = Path(__file__).parents[2]
-HOPPER_CASES = [
-    "prefill", "prefill options", "prefill 64", "prefill 256 capped", "prefill two-sided",
-    "prefill float8", "prefill 512 gathered", "prefill biased", "prefill masked", "prefill unpaged",
-    "mla of several queries", "mla of 128 heads", "mla sparse", "mla sparse float8 of 128 heads",
-    "mla float8 of 576 bytes", "prefill rope apart", "mla", "mla float8 of 32 heads", "mla float8 of 128 heads",
-    "mla sparse of 32 heads", "prefill float8 256", "prefill float8 80", "mla scaled of 32 heads", "mla float8 listed",
-    "mla float8 of several queries", "mla float8 of wide steps",
-]  # fmt: skip
+HOPPER_CASES = {  # by the kernel that serves them
+    "prefill": [
+        "prefill", "prefill options", "prefill 64", "prefill 256 capped", "prefill two-sided", "prefill float8",
+        "prefill 512 gathered", "prefill biased", "prefill masked", "prefill unpaged", "prefill rope apart",
+        "prefill float8 256", "prefill float8 80",
+    ],
+    "mla": ["mla of several queries", "mla of 128 heads", "mla sparse", "mla sparse float8 of 128 heads"],
+    "mla_few_heads": ["mla", "mla sparse of 32 heads", "mla scaled of 32 heads"],
+    "mla_float8": [
+        "mla float8 of 576 bytes", "mla float8 of 32 heads", "mla float8 of 128 heads", "mla float8 listed",
+        "mla float8 of several queries", "mla float8 of wide steps",
+    ],
+}  # fmt: skip
 
 
 def reports_of(capability, *cases):
@@ -31,15 +36,15 @@ def reports_of(capability, *cases):
     return {report["case"]: report for report in map(json.loads, run.stdout.splitlines())}
 
 
-def compiled(capability):
-    reports = reports_of(capability)
+def compiled(capability, *cases):
+    reports = reports_of(capability, *cases)
     if capability < 89:
         for case in ("decode float8", "store float8", "store float8 of 656 bytes", "mla float8 of 576 bytes"):
             cache = "latent_cache" if "mla" in case else "key_cache"
             assert reports.pop(case)["refused"] == (
                 f"{cache} is float8_e4m3fn, which takes a GPU of sm_89 or later to convert, got sm_{capability}"
             )
-    assert {"decode float32 576", "prefill float32 576", "copy float8", "mla of 128 heads"} <= reports.keys()
+    assert reports.keys() >= set(cases or ["decode float32 576", "copy float8", "mla of 128 heads"])
     for case, report in reports.items():
         assert report["spare_shared_bytes"] >= 0, case
         assert report["tensor_columns"] <= (512 if capability == 100 else 0), case
@@ -52,7 +57,7 @@ def compiled(capability):
     return reports
 
 
-@pytest.mark.parametrize("capability", [80, *(pytest.param(n, marks=pytest.mark.full) for n in (86, 89, 100, 120))])
+@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
 def test_portable_kernels(capability):
     for case, report in compiled(capability).items():
         assert not report["hinted"] and not any(name.startswith(("prefill", "mla")) for name in report["kernels"]), case
@@ -68,31 +73,29 @@ def test_no_length_of_unpaged_keys_is_compiled_in():
     assert reports["prefill unpaged"]["hashes"] == reports["prefill unpaged, longer"]["hashes"]
 
 
-def check_hopper_kernel(case, report):
-    assert any(name.startswith(case.split()[0]) for name in report["kernels"]), case
-    # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
-    assert 0 < report["barrier_spread"] < 1024, case
-    # `mla_float8` hands over its weights among the next scores' products. Its warps met after they stored them.
-    allowed = [None] + ["wgmma.wait_group.sync.aligned 1"] * ("mla_float8" in report["kernels"])
-    assert len(report["arrivals"]) > 10 and all(x in allowed for x in report["arrivals"]), case
-    assert report["written_for_its_assembler"], case
-    # An assembler that gives up on overlapping products waits for each. 64 rows of `mla_float8` wait for pairs.
-    waits_for_pairs = case in ("mla float8 of 128 heads", "mla float8 of wide steps")
-    assert report["products_a_wait"] > (2 if waits_for_pairs else 3), case
-    assert report["spilled_bytes"] <= 128, case
+@pytest.mark.parametrize("kernel", HOPPER_CASES)
+def test_hopper_kernels_on_sm_90(kernel):
+    for case, report in compiled(90, *HOPPER_CASES[kernel]).items():
+        assert kernel in report["kernels"], case
+        # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
+        assert 0 < report["barrier_spread"] < 1024, case
+        # `mla_float8` hands over its weights among the next scores' products. Its warps met after they stored them.
+        allowed = [None] + ["wgmma.wait_group.sync.aligned 1"] * (kernel == "mla_float8")
+        assert len(report["arrivals"]) > 10 and all(x in allowed for x in report["arrivals"]), case
+        assert report["written_for_its_assembler"], case
+        # An assembler that gives up on overlapping products waits for each. 64 rows of `mla_float8` wait for pairs.
+        waits_for_pairs = case in ("mla float8 of 128 heads", "mla float8 of wide steps")
+        assert report["products_a_wait"] > (2 if waits_for_pairs else 3), case
+        assert report["spilled_bytes"] <= 128, case
+        assert report["hinted"] or case != "mla of several queries"
 
 
-def test_one_case_of_each_hopper_kernel():
-    reports = reports_of(90, "prefill", "mla of 128 heads", "mla", "mla float8 of 576 bytes")
-    assert [report["kernels"][1] for report in reports.values()] == ["prefill", "mla", "mla_few_heads", "mla_float8"]
-    for case, report in reports.items():
-        check_hopper_kernel(case, report)
+def test_the_other_cases_on_sm_90():
+    from tests.cuda.compile_kernels import CASES, SM_90_CASES
 
-
-@pytest.mark.full
-def test_hopper_kernels():
-    reports = compiled(90)
-    assert reports["decode"]["hinted"] and reports["mla of several queries"]["hinted"]
+    others = sorted((CASES | SM_90_CASES).keys() - set().union(*HOPPER_CASES.values()))
+    reports = compiled(90, "mla of 128 heads", *others)
+    assert reports["decode"]["hinted"]
     assert "attend_tiles" in reports["prefill portable"]["kernels"]
     assert reports["decode int64"]["copies_in_flight"] == reports["decode"]["copies_in_flight"] > 0
     # The engines' formats are copied in 16 bytes: two KV tiles of 64 keys before the loop, and one in it.
@@ -102,5 +105,3 @@ def test_hopper_kernels():
     # These joins get numbers of the same types, under other names.
     assert reports["mla of 128 heads"]["hashes"][-1] != reports["mla sparse, one query each"]["hashes"][-1]
     assert reports["prefill portable invariant"]["spare_shared_bytes"] > 114 << 10  # room for a second program
-    for case in HOPPER_CASES:
-        check_hopper_kernel(case, reports[case])
