@@ -6,12 +6,14 @@ rules out.
 
 import dataclasses
 import functools
+import gc
 import importlib.util
 import os
 import sys
 
 import pytest
 import torch
+from filelock import FileLock
 
 from npu_paged_ops.__main__ import main
 from npu_paged_ops.ops._operator import forget_signatures
@@ -29,6 +31,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--portable", action="store_true", help="keep a Hopper GPU on the kernels that other GPUs take")
+    parser.addoption("--exact-bounds", action="store_true", help="for memcheck: allocate each CUDA tensor by itself")
 
 
 def pytest_configure(config):
@@ -40,8 +43,8 @@ def pytest_configure(config):
         "reference: runs the reference backend on CPU tensors",
         "interpreter: runs the Triton kernels on CPU tensors, in Triton's interpreter",
         "compiler: compiles the Triton kernels for GPUs that need not be present",
-        "full: compiles for minutes, so without a GPU `make test` runs it only with FULL=1",
         "cuda: needs an NVIDIA GPU",
+        "cached: needs PyTorch's caching allocator, even with --exact-bounds",
         "ascend: needs an Ascend 910B",
         "only(*backends): exists for these backends alone",
         "never(*backends): exists for all backends but these",
@@ -68,6 +71,10 @@ def _applies(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items[:] = filter(_applies, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a test's `gc.collect()` need not scan the thousands of others
 
 
 def pytest_make_parametrize_id(val):
@@ -109,6 +116,30 @@ def backend(request):
 def _same_start(monkeypatch):
     torch.default_generator.manual_seed(0)
     monkeypatch.delenv("NPU_PAGED_OPS_CHECK", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _exact_bounds(request, monkeypatch):
+    """A graph's capture cannot do without the caching allocator."""
+    if not request.config.getoption("--exact-bounds"):
+        return
+    enable, graph = torch.cuda.memory.caching_allocator_enable, torch.cuda.CUDAGraph
+    torch.cuda.init()
+    enable(cached := request.node.get_closest_marker("cached") is not None)
+    if not cached:
+        begin, end = graph.capture_begin, graph.capture_end
+        monkeypatch.setattr(graph, "capture_begin", lambda *args, **kwargs: (enable(True), begin(*args, **kwargs)))
+        monkeypatch.setattr(graph, "capture_end", lambda self: (enable(False), end(self)))
+
+
+@pytest.fixture
+def gpu_memory(tmp_path_factory):
+    """For tests that take much of it: one at a time, however many workers run the suite."""
+    if torch.cuda.mem_get_info()[1] < 39e9:
+        pytest.skip("needs a GPU with 40 GB")
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gpu-memory.lock"):
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -34,8 +34,6 @@ LAYERS = [*range(3, 10), 0, 1, 2]  # more than Dynamo compiles for one function,
 def _fresh_compiler():
     torch.compiler.reset()
     counters.clear()
-    with torch._inductor.config.patch(compile_threads=1):
-        yield
 
 
 def graphs():
@@ -157,6 +155,7 @@ def test_layers_that_hold_their_caches(backend, holder):
 
 
 @only("cuda")
+@pytest.mark.cached
 def test_inductors_cuda_graphs_write_the_layer_that_replays(backend):
     def through_a_module(key, slots, *caches):
         compiled = torch.compile(Layer("buffer", caches), mode="reduce-overhead", fullgraph=True)
@@ -405,7 +404,6 @@ def test_a_disk_cache_that_another_process_warmed(backend):
     for places, hits in ([(1, 2), (1, 1)], 0), ([(2, 2), (1, 1), (3, 0)], 2):
         script = (
             "import torch; from tests import backend, test_compiled_pools as t;"
-            "torch._inductor.config.compile_threads = 1;"
             f"t.check_alias(backend.BACKENDS['reference'], torch.compile(t.store_then_read), {places});"
             f"assert t.counters['aot_autograd']['autograd_cache_hit'] >= {hits}"
         )

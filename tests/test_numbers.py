@@ -115,6 +115,7 @@ def test_a_device_tensor_is_not_frozen_into_a_graph(backend, compiled):
 
 @only("cuda")
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.cached
 def test_inductors_graphs_follow_a_tensor(backend, device):
     scale, case = torch.tensor(0.0, device=device), valid_call("paged_decode")
     del case["out"]

@@ -20,6 +20,7 @@ LENGTH = 16384
         pytest.param(LENGTH, 32, 8, marks=only("cuda")),
     ],
 )
+@pytest.mark.cached
 def test_long_prefill_needs_little_memory(backend, queries, heads, kv_heads):
     device = backend.device
     query = torch.randn(queries, heads, 128, dtype=F16, device=device)

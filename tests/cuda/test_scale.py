@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from filelock import FileLock
 
 import npu_paged_ops as ops
 from benchmarks.memory import peak_bytes
@@ -16,14 +15,8 @@ MAX_SCRATCH, MAX_INVARIANT_SCRATCH, MAX_INDEXER_SCRATCH = 80 << 20, 1 << 30, 256
 
 
 @pytest.fixture(autouse=True)
-def _room(backend, tmp_path_factory):
-    """One at a time, however many workers run the suite."""
-    if torch.cuda.mem_get_info()[1] < 39e9:
-        pytest.skip("needs a GPU with 40 GB")
+def _start(backend, gpu_memory):
     torch.cuda.manual_seed(0)
-    with FileLock(tmp_path_factory.getbasetemp().parent / "scale.lock"):
-        yield
-        torch.cuda.empty_cache()
 
 
 def randn(*shape):
