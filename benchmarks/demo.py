@@ -15,8 +15,8 @@ from examples import generate
 WORK = {"The demo's two prompts": generate.PROMPTS, "Its longer answer alone": generate.PROMPTS[1:]}
 
 
-def measure(prompts: list[str], runs: int) -> dict[str, Any]:
-    demo = generate.argument_parser().parse_args(["--device", "cpu"])
+def measure(prompts: list[str], runs: int, new_tokens: int) -> dict[str, Any]:
+    demo = generate.argument_parser().parse_args(["--device=cpu", f"--max-new-tokens={new_tokens}"])
     source = transformers.AutoModelForCausalLM.from_pretrained(demo.model, dtype="float32")
     seconds: dict[str, list[float]] = {"engine": [], "transformers": []}
     for _ in range(runs):
@@ -39,12 +39,13 @@ def measure(prompts: list[str], runs: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=generate.positive, default=5, help="of each, in turn; the fastest counts")
+    parser.add_argument("--max-new-tokens", type=generate.positive, default=64, help="for each prompt")
     parser.add_argument("--output", type=Path, default=Path("build/demo.jsonl"), help="the raw rows")
     args = parser.parse_args()
     args.output.parent.mkdir(parents=True, exist_ok=True)
     with args.output.open("w") as raw:
         for work, prompts in WORK.items():
-            print(record := {"work": work, **measure(prompts, args.runs)}, flush=True)
+            print(record := {"work": work, **measure(prompts, args.runs, args.max_new_tokens)}, flush=True)
             print(json.dumps(record | describe_machine("cpu")), file=raw)
 
 

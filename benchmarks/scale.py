@@ -1,6 +1,6 @@
-"""How time and scratch memory grow when a row is made ten times as large: `python -m benchmarks.scale`, on a GPU.
+"""How time and scratch memory grow when a row is made ten times as large: `python -m benchmarks.scale [ROW ...]`.
 
-Results at such sizes are not checked here, but in tests/cuda/test_scale.py.
+It needs a GPU. Results at such sizes are not checked here, but in tests/cuda/test_scale.py.
 """
 
 import argparse
@@ -64,11 +64,16 @@ def _measure(name: str, work: str, p: problems.Problem, least_us: float) -> tupl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help="default: all")
     parser.add_argument("--output", type=Path, default=Path("build/scale.jsonl"), help="the raw rows")
-    output, machine = parser.parse_args().output, describe_machine("cuda")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with output.open("w") as raw, torch.inference_mode():
-        for name, ((text, build), (longer_text, build_larger)) in _sizes():
+    args, sizes = parser.parse_args(), dict(_sizes())
+    if unknown := [name for name in args.rows if name not in sizes]:
+        parser.error(f"no rows {unknown}; there are {list(sizes)}")
+    machine = describe_machine("cuda")
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    with args.output.open("w") as raw, torch.inference_mode():
+        for name in args.rows or sizes:
+            (text, build), (longer_text, build_larger) = sizes[name]
             large, more_work = _measure(f"{name}-x10", longer_text, build_larger(), _SUSTAINED_US)
             small, work = _measure(name, text, build(), max(large["us"]["ours"], _SUSTAINED_US))
             torch.cuda.empty_cache()
