@@ -1,5 +1,6 @@
 """The docs' shell commands run as they are written, in a copy of the checkout. Long ones get arguments to be short."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -18,28 +19,40 @@ def needs(module):
     return pytest.mark.skipif(importlib.util.find_spec(module) is None, reason=f"needs {module}")
 
 
-HOST = []
-TRITON = [pytest.mark.compiler, needs("triton")]
-GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-VLLM = [*GPU, needs("vllm")]
+def gpu(is_enough, what):
+    absent = not (torch.cuda.is_available() and is_enough(torch.cuda.get_device_properties(0)))
+    unaffected = pytest.mark.skipif("config.getoption('--portable')", reason="--portable reaches no other process")
+    return [pytest.mark.cuda, pytest.mark.skipif(absent, reason=f"needs {what}"), unaffected]
+
+
+HOST, MODELS = [], [needs("transformers")]
 SIM = [pytest.mark.ascend, needs("npu_sim_counts")]
-OFFLINE = "--no-index --no-build-isolation"
-BRIEF = "--output engine.jsonl --batches 2 --prompt-tokens 20 --new-tokens 6 --runs 1"
+GPU = gpu(lambda x: True, "a GPU")
+FLOAT8 = gpu(lambda x: (x.major, x.minor) >= (8, 9), "sm_89 or later")
+HAS_VLLM = any(x.version.startswith("0.26.") for x in importlib.metadata.distributions(name="vllm"))
+VLLM = gpu(lambda x: HAS_VLLM and x.major == 9 and x.total_memory > 79e9, "vLLM 0.26 and a Hopper GPU with 80 GB")
+
+APART = "--no-index --no-build-isolation --no-deps --target site", "Successfully installed npu.paged.ops"
+ENGINE = "python benchmarks/engine.py --output engine.jsonl"
+BRIEF = "--batches 2 --prompt-tokens 20 --new-tokens 6 --runs 1 && cat engine.jsonl"
+CONTENDERS = '"contender": "transformers".*"contender": "engine".*"contender": "engine, fp8 cache"'
 ESTIMATES = "ci/npu-sim python -m benchmarks.ascend_estimates"
 
 # The command, where it can run, what is added to it, and what it then prints. A benchmark checks its own results.
 RUNS = [
-    ("pip install .", HOST, f"{OFFLINE} --no-deps --target site", "Successfully installed npu.paged.ops"),
-    ('pip install ".[cuda]"', TRITON, f"{OFFLINE} --dry-run", "already satisfied: triton"),
-    ("make demo", HOST, "ARGS=--max-new-tokens=8", r"is Paris.*\n16 tokens in"),
-    ("python -m benchmarks.demo", HOST, "--runs 1 --max-new-tokens 4", r"'tokens': 8, .*'tokens': 4, "),
-    ("python benchmarks/engine.py --output engine.jsonl", HOST, f"--tiny {BRIEF}", "transformers.*engine.*fp8 cache  "),
-    ("python benchmarks/engine.py --output engine.jsonl", GPU, BRIEF, "transformers.*engine.*fp8 cache  "),
+    ("pip install .", HOST, *APART),
+    ('pip install ".[cuda]"', HOST, *APART),
+    ('pip install -e ".[test]"', HOST, *APART),
+    ("pip install --no-build-isolation -e .", HOST, *APART),
+    ("make demo", MODELS, "ARGS=--max-new-tokens=8", r"is Paris.*\n16 tokens in"),
+    ("python -m benchmarks.demo", MODELS, "--runs 1 --max-new-tokens 4", "'tokens': 8, .*'tokens': 4, "),
+    (ENGINE, MODELS, f"--tiny --device cpu {BRIEF}", CONTENDERS),
+    (ENGINE, MODELS + FLOAT8, BRIEF, CONTENDERS),
     ("make bench", HOST, 'ARGS="d2 --device cpu"', r"\nd2 +16 .*\nd2 +128 .*geometric mean"),
     ('make bench ARGS="d1 p2"', GPU, "", r"\nd1 +16 .*\np2 +128 .*raw rows"),
-    ("python -m benchmarks.sparse", GPU, "q1 k3 i5", r"\nq1 .*\nk3 .*\ni5 .*raw rows"),
-    ("python -m benchmarks.scale", GPU, "d2 q1", r"d2: 10.0x the work .*\nq1: 10.0x the work"),
-    ("python -m benchmarks.host", GPU, "", r"'paged_decode', 'warm_us'.*'merge_attention', 'warm_us'"),
+    ("python -m benchmarks.sparse", FLOAT8, "q1 k3 i5", r"\nq1 .*\nk3 .*\ni5 .*raw rows"),
+    ("python -m benchmarks.scale", FLOAT8, "d2 q1", r"d2: 10.0x the work .*\nq1: 10.0x the work"),
+    ("python -m benchmarks.host", GPU, "", "'paged_decode', 'warm_us'.*'merge_attention', 'warm_us'"),
     ("python -m benchmarks.cold_start", GPU, "", r'"seconds": \d'),
     ("python -m benchmarks.in_vllm", VLLM, "dense", "dense, .* mean error against FLASH_ATTN"),
     ("python -m benchmarks.in_vllm float8 sinks", VLLM, "--rounds 1", "sinks, .* mean error.*geometric mean of 4"),
@@ -54,6 +67,7 @@ GENERATORS = {
 }
 # By how they begin. These tests fill in a placeholder, or need an engine.
 ELSEWHERE = {
+    "python -m build": "test_packaging.py::test_the_wheel_has_the_whole_package",
     "python -m npu_paged_ops check": "test_packaging.py::test_an_install_passes_check",
     "python -m npu_paged_ops run --device cpu script.py": "atb/test_run.py::test_a_script_gets_its_arguments",
     "python -m npu_paged_ops run --device cuda -m pytest": "atb/test_run.py::test_pytest_runs_as_a_module",
@@ -70,13 +84,13 @@ TEST_RUNNERS = {"make test", "make test-engines", "ci/test-ascend"}
 
 
 def documented():
-    """The lines of the `sh` blocks, and the commands in the prose that start one of the checkout's programs."""
+    """The lines of the `sh` blocks, and the commands in the prose that build the checkout or start its programs."""
     commands = set()
     for page in PAGES:
         for block in blocks(page, "sh"):
             block = re.sub(r"^cat >.*?^END$", "", block, flags=re.DOTALL | re.MULTILINE)
             commands |= {line.partition(" #")[0].strip() for line in block.splitlines() if line}
-        commands |= set(re.findall(r"`([^`\n]*python (?:-m benchmarks\.|\w+/)[^`\n]*)`", read(page)))
+        commands |= set(re.findall(r"`([^`\n]*(?:python (?:-m benchmarks|-m build|\w+/)| -e )[^`\n]*)`", read(page)))
     return commands
 
 
@@ -97,8 +111,12 @@ def shell(command, checkout):
         "PYTHON": sys.executable,
         "NPU_SIM_SOC": "Ascend910B1",
     }
+    if command.startswith("pip "):
+        environment["ASCEND_HOME_PATH"] = ""  # ci/npu-sim tests the build with CANN
     command = command.removeprefix("ci/npu-sim ").replace("PYTHONPATH=python ", "PYTHONPATH=python:$PYTHONPATH ")
-    process = subprocess.run(command, shell=True, cwd=checkout, env=environment, capture_output=True, text=True)
+    process = subprocess.run(
+        command, shell=True, cwd=checkout, env=environment, capture_output=True, text=True, timeout=900
+    )
     assert_succeeded(process)
     return process.stdout
 
@@ -118,7 +136,9 @@ def test_command(request, checkout, command, prints):
     assert re.search(prints, shell(command, checkout), re.DOTALL)
 
 
-@pytest.mark.parametrize("command", [pytest.param(command, marks=TRITON) for command in GENERATORS])
+@pytest.mark.compiler  # for the runs that have Triton
+@needs("triton")
+@pytest.mark.parametrize("command", GENERATORS)
 def test_a_generator_restores_its_table(checkout, command):
     page = checkout / GENERATORS[command]
     text, count = re.subn(r"(<!-- (features|report: cpu) -->\n)", r"\1stale\n", page.read_text("utf-8"))

@@ -12,13 +12,9 @@ import npu_paged_ops
 from tests.atb.common import assert_succeeded, copy_checkout, pip_install, python
 
 pytest.importorskip("setuptools", minversion="77")
+pytest.importorskip("build.env")  # `build` alone would find the checkout's folder
 
 NAME = f"npu_paged_ops-{npu_paged_ops.__version__}"
-
-
-def build(kind, source, folder):
-    script = f"from setuptools import build_meta; build_meta.build_{kind}({str(folder)!r})"
-    assert_succeeded(python("-c", script, cwd=source, ASCEND_HOME_PATH=""))
 
 
 def files(folder):
@@ -27,10 +23,11 @@ def files(folder):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Holds a copy of the checkout, and the unpacked sdist."""
+    """Holds a copy of the checkout, the unpacked sdist, and the wheel that was built from it."""
     folder = tmp_path_factory.mktemp("packaging")
     copy_checkout(folder / "checkout")
-    build("sdist", folder / "checkout", folder)
+    command = "-m", "build", "--no-isolation", "--outdir", folder
+    assert_succeeded(python(*command, cwd=folder / "checkout", ASCEND_HOME_PATH=""))
     with tarfile.open(folder / f"{NAME}.tar.gz") as sdist:
         sdist.extraction_filter = getattr(tarfile, "data_filter", None)
         sdist.extractall(folder)
@@ -39,7 +36,6 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel_file(folder):
-    build("wheel", folder / NAME, folder)
     return folder / f"{NAME}-py3-none-any.whl"
 
 

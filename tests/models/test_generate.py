@@ -1,4 +1,4 @@
-"""examples/generate.py from its command line. `-k "not pretrained"` leaves out the test that downloads a model."""
+"""examples/generate.py from its command line."""
 
 import json
 import os
