@@ -39,7 +39,8 @@ def measure(prompts: list[str], runs: int, new_tokens: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=generate.positive, default=5, help="of each, in turn; the fastest counts")
-    parser.add_argument("--max-new-tokens", type=generate.positive, default=64, help="for each prompt")
+    as_the_demo = generate.argument_parser().get_default("max_new_tokens")
+    parser.add_argument("--max-new-tokens", type=generate.positive, default=as_the_demo, help="for each prompt")
     parser.add_argument("--output", type=Path, default=Path("build/demo.jsonl"), help="the raw rows")
     args = parser.parse_args()
     args.output.parent.mkdir(parents=True, exist_ok=True)
