@@ -35,7 +35,8 @@ VLLM = gpu(lambda x: HAS_VLLM and x.major == 9 and x.total_memory > 79e9, "vLLM 
 APART = "--no-index --no-build-isolation --no-deps --target site", "Successfully installed npu.paged.ops"
 ENGINE = "python benchmarks/engine.py --output engine.jsonl"
 BRIEF = "--batches 2 --prompt-tokens 20 --new-tokens 6 --runs 1 && cat engine.jsonl"
-CONTENDERS = '"contender": "transformers".*"contender": "engine".*"contender": "engine, fp8 cache"'
+ROW = r'\{"contender": "%s"[^\n]*\n'
+CONTENDERS = r'\A[^"]*' + ROW % "transformers" + ROW % "engine" + ROW % "engine, fp8 cache" + r"\Z"
 ESTIMATES = "ci/npu-sim python -m benchmarks.ascend_estimates"
 
 # The command, where it can run, what is added to it, and what it then prints. A benchmark checks its own results.

@@ -44,7 +44,8 @@ def compiled(capability, *cases):
             assert reports.pop(case)["refused"] == (
                 f"{cache} is float8_e4m3fn, which takes a GPU of sm_89 or later to convert, got sm_{capability}"
             )
-    assert reports.keys() >= set(cases or ["decode float32 576", "copy float8", "mla of 128 heads"])
+    expected = cases or ("decode float32 576", "prefill float32 576", "copy float8", "mla of 128 heads")
+    assert reports.keys() >= set(expected)
     for case, report in reports.items():
         assert report["spare_shared_bytes"] >= 0, case
         assert report["tensor_columns"] <= (512 if capability == 100 else 0), case
@@ -76,7 +77,7 @@ def test_no_length_of_unpaged_keys_is_compiled_in():
 @pytest.mark.parametrize("kernel", HOPPER_CASES)
 def test_hopper_kernels_on_sm_90(kernel):
     for case, report in compiled(90, *HOPPER_CASES[kernel]).items():
-        assert kernel in report["kernels"], case
+        assert report["kernels"][-2] == kernel, case  # the last is the join
         # A barrier that lies inside a buffer corrupts it, though only about once in 200,000 calls on a shared GPU.
         assert 0 < report["barrier_spread"] < 1024, case
         # `mla_float8` hands over its weights among the next scores' products. Its warps met after they stored them.

@@ -94,12 +94,13 @@ def test_every_tile_is_listed_once_and_no_pieces_overlap(backend, batch, options
     assert not joins and item <= n["most_items"] and 0 < piece <= n["pieces"]
 
 
-@pytest.mark.parametrize(("heads", "queries"), [(16, 2), (8, 4), (16, 3), (32, 2), (16, 8)])
-def test_a_speculative_step_of_float8_mla_computes_all_its_rows_and_under_twice_as_many(backend, heads, queries):
+@pytest.mark.parametrize(
+    ("heads", "queries", "computed"), [(16, 2, 32), (8, 4, 32), (16, 3, 64), (32, 1, 64), (32, 2, 64), (16, 8, 128)]
+)
+def test_the_rows_that_a_step_of_float8_mla_computes_for_each_sequence(backend, heads, queries, computed):
     query, q_rope = torch.empty(3 * queries, heads, 576, dtype=BF16).split([512, 64], -1)
     latent, rope = torch.empty(1, 64, 1, 576, dtype=F8).split([512, 64], -1)
     paging = torch.zeros(3, 64, dtype=torch.int32), torch.full((3,), 4000, dtype=torch.int32)
     options = {"q_rope": q_rope, "rope_cache": rope, "cu_seqlens_q": offsets([queries] * 3, torch.int32)}
     entries, *_, rows = list_for(AttentionProblem(query, latent, latent, *paging, out=query, **options))
-    computed = [(x.stop_item - x.first_item) // x.splits * rows for x in entries if x.q_len]
-    assert len(computed) == 3 and all(queries * heads <= count < 2 * queries * heads for count in computed)
+    assert [(x.stop_item - x.first_item) // x.splits * rows for x in entries if x.q_len] == [computed] * 3
